@@ -1,6 +1,5 @@
 """Benchmarks of inference: loading and encoding images, encoding names, and the `ipt` command."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -69,7 +68,7 @@ def benchmark_loading(options: Namespace) -> Table:
         pixels[0].cpu()
 
     implementations: dict[str, Callable[[], None]] = {}
-    for worker_count in 0, min(BASELINE_WORKER_COUNT, os.process_cpu_count() or 1):
+    for worker_count in 0, BASELINE_WORKER_COUNT:
         loader = make_data_loader(paths, transform, worker_count, options.device)
         implementations[f"DataLoader, {worker_count} workers"] = partial(consume_batches, loader)
     implementations["ours"] = lambda: consume_batches(backbone.batches(paths))

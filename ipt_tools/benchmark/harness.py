@@ -14,12 +14,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import ipt
+from ipt_tools.acceleration.backbone import MAX_DECODING_PROCESSES
+from ipt_tools.machine import count_cores
 
 type Table = list[list[str]]  # The header, then the rows.
 
 ROUND_COUNT = 3
 BASELINE_BATCH_SIZE = 32
-BASELINE_WORKER_COUNT = 8
+BASELINE_WORKER_COUNT = min(count_cores(), MAX_DECODING_PROCESSES)  # As many as decode for ours.
 
 
 def time_call(function: Callable[[], Any]) -> tuple[float, Any]:

@@ -150,18 +150,16 @@ def count_image_flops(
 def time_plain_steps(
     plain: PlainICaRL | PlainL2P, images: list[Any], transform: Any, timer: StepTimer
 ) -> dict[str, float]:
-    """Return the images per second of `plain`: under autocast where it is fast, and in float32."""
+    """Measure the images per second of `plain`, under autocast where that is fast."""
     device = timer.device
     worker_count = 0 if device.type == "cpu" else BASELINE_WORKER_COUNT
     loader = make_data_loader(images, transform, worker_count, device)
     y = torch.arange(BASELINE_BATCH_SIZE, device=device) % CLASSES_PER_PHASE
-    rates = {}
-    for autocast in [True, False] if has_bfloat16(device) else [False]:
-        for pixels in islice(loader, timer.warmup_count + timer.step_count):
-            plain.run_step(pixels.to(device, non_blocking=True), y, autocast)
-            timer.record_step()
-        rates["open_clip, autocast" if autocast else "open_clip, float32"] = timer.take_rate()
-    return rates
+    autocast = has_bfloat16(device)
+    for pixels in islice(loader, timer.warmup_count + timer.step_count):
+        plain.run_step(pixels.to(device, non_blocking=True), y, autocast)
+        timer.record_step()
+    return {"open_clip, autocast" if autocast else "open_clip, float32": timer.take_rate()}
 
 
 def make_labels(image_count: int, first_class: int) -> list[int]:

@@ -1876,7 +1876,7 @@ def write_and_rename(temp_path: Path, target: Path, data: bytes) -> bool:
     file = temp_path.open("wb")
     try:
         with file:
-            if target.exists():
+            with suppress(OSError):  # There may be no earlier file, and some mounts reject chmod.
                 temp_path.chmod(target.stat().st_mode)
             file.write(data)
             file.flush()

@@ -25,7 +25,6 @@ from ipt_tools.experiments.execution.records import (
     find_records,
     find_unverified_records,
     is_dataset_absent,
-    read_dataset_records,
 )
 from ipt_tools.experiments.execution.runner import execute_batches
 from ipt_tools.experiments.execution.schedule import Schedule, check_order_files, make_schedule
@@ -276,11 +275,13 @@ def select_table(options: Options, loader: Loader) -> Table:
 
 def make_custom_table(options: Options, loader: Loader) -> Table:
     """Return the table of --data. Its default rows are the methods that read only embeddings."""
-    class_count, is_embeddings_file, has_text_embeddings = inspect_custom_dataset(options, loader)
+    dataset = loader.get_dataset(make_dataset_spec(CUSTOM_DATASET, options))
+    class_count = len(dataset.classes)
+    is_embeddings_file = dataset.names is None
     require(class_count > 1, f"--data {options.data} must have at least 2 classes, got 1")
 
     methods = list_methods()
-    has_names = has_text_embeddings if is_embeddings_file else options.use_names
+    has_names = bool(dataset.text) if is_embeddings_file else options.use_names
     if not has_names:  # Zero-shot is then undefined, and ipt-no-names is the same as IPT.
         methods = [method for method in methods if method.key not in ("zero-shot", "ipt-no-names")]
         methods = [replace(method, names=False) for method in methods]
@@ -300,23 +301,6 @@ def make_custom_table(options: Options, loader: Loader) -> Table:
         metrics=("AIA", "final", "CDR"),
         extra_methods=methods,
     )
-
-
-def inspect_custom_dataset(options: Options, loader: Loader) -> tuple[int, bool, bool]:
-    """Return the class count of --data, whether it is an embeddings file, and whether it has text.
-
-    Under --report, the records of an absent dataset answer instead of `loader`.
-    """
-    spec = make_dataset_spec(CUSTOM_DATASET, options)
-    if is_dataset_absent(spec, loader, options.report):
-        records = read_dataset_records(spec, options.results)
-        require(records, f"{options.data} does not exist, and has no record in {options.results}")
-        metadata = records[0].metadata
-        is_embeddings_file = metadata.width is not None
-        used_names = any(record.run_settings["inputs"]["names"] for record in records)
-        return metadata.classes, is_embeddings_file, is_embeddings_file and used_names
-    dataset = loader.get_dataset(spec)
-    return len(dataset.classes), dataset.names is None, bool(dataset.text)
 
 
 # ---- The pipeline --------------------------------------------------------------------------------
@@ -348,8 +332,8 @@ def run_table(table: Table, options: Options, loader: Loader) -> int:
     plan = make_plan(table, options)
     check_order_files(plan, loader)
     records = find_records(plan.runs, loader, options.results)
-    records |= find_unverified_records(plan, loader)
     if options.report:
+        records |= find_unverified_records(plan, loader)
         return report_stored_results(Report(plan, records, states={}), loader)
 
     schedule = make_schedule(plan, records, loader)
@@ -390,7 +374,7 @@ def report_stored_results(report: Report, loader: Loader) -> int:
     states = {}
     for run in report.unfinished_runs:
         error = loader.find_error(run.data)
-        if error and not is_dataset_absent(run.data, loader, is_report=True):
+        if error and not is_dataset_absent(run.data, loader):
             states[run] = RunState(RunStatus.MISSING, str(error))
     report = report.with_updates({}, states)
     write_results(report)

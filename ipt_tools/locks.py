@@ -1,23 +1,27 @@
 """Locks between commands, which may belong to several users and machines of one file system."""
 
+import errno
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout, lock_descriptor
+from filelock import FileLock, SoftFileLock, Timeout, lock_descriptor
 
 from ipt_tools.console import print_to_stderr
 
 LOCK_FILE_MODE = 0o666  # Taking a lock needs write access to its file, which holds no data.
 SILENT_WAIT_SECONDS = 1  # A longer wait is reported.
+NO_TIMEOUT = -1  # filelock's value
+KERNEL_ENOTSUPP = 524  # Linux's internal code, which some cluster file systems return.
+NO_FLOCK_ERRORS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, KERNEL_ENOTSUPP)
 
 
 @contextmanager
 def hold_lock(path: Path, activity: str, wait: bool = True) -> Iterator[None]:
     """Hold the lock file `path` for `activity`, such as "changing pets.ipt".
 
-    On a file system without flock, the lock is the file's existence, so a command that was killed
+    On a file system without flock, the lock is a file's existence, so a command that was killed
     on another machine leaves it held.
 
     Raises:
@@ -26,13 +30,14 @@ def hold_lock(path: Path, activity: str, wait: bool = True) -> Iterator[None]:
     """
     with ExitStack() as stack:
         try:
-            if not acquire_lock(path, stack, SILENT_WAIT_SECONDS if wait else 0):
+            try:
+                acquire_lock(path, stack, SILENT_WAIT_SECONDS if wait else 0)
+            except Timeout as timeout:
                 if not wait:
-                    raise Timeout(str(path))
-                print_to_stderr(
-                    f"Waiting for another command that is {activity}. If none is, delete {path}"
-                )
-                acquire_lock(path, stack, timeout=None)
+                    raise
+                advice = f"If none is, delete {timeout.lock_file}"
+                print_to_stderr(f"Waiting for another command that is {activity}. {advice}")
+                acquire_lock(path, stack, NO_TIMEOUT)
         except Timeout:  # It is an OSError too.
             raise
         except OSError as error:
@@ -43,19 +48,26 @@ def hold_lock(path: Path, activity: str, wait: bool = True) -> Iterator[None]:
         yield
 
 
-def acquire_lock(path: Path, stack: ExitStack, timeout: float | None) -> bool:
-    """Return whether `path` was locked within `timeout` seconds. `stack` releases the lock."""
+def acquire_lock(path: Path, stack: ExitStack, timeout: float) -> None:
+    """Lock `path` within `timeout` seconds, or raise Timeout. `stack` releases the lock."""
     try:
-        lock = FileLock(path, mode=LOCK_FILE_MODE)
-        stack.enter_context(lock.acquire(timeout=-1 if timeout is None else timeout))
-    except Timeout:
-        return False
-    except PermissionError:
-        if not path.is_file(follow_symlinks=False):
+        stack.enter_context(FileLock(path, on_acquired=share_lock_file).acquire(timeout))
+    except OSError as error:
+        if error.errno in NO_FLOCK_ERRORS:
+            # The failed attempt leaves `path` behind, so another file's existence is the lock.
+            stack.enter_context(SoftFileLock(f"{path}.soft").acquire(timeout))
+        elif isinstance(error, PermissionError) and path.is_file(follow_symlinks=False):
+            # In a sticky directory, FileLock rejects another user's file, which only that user can
+            # delete. Commands cooperate, so the same flock on a plain descriptor serves.
+            descriptor = os.open(path, os.O_RDWR)
+            stack.callback(os.close, descriptor)
+            if not lock_descriptor(descriptor, blocking=timeout == NO_TIMEOUT):
+                raise Timeout(str(path)) from error
+        else:
             raise
-        # In a sticky directory, FileLock rejects another user's file, which only that user can
-        # delete. Commands cooperate, so the same flock on a plain descriptor serves.
-        descriptor = os.open(path, os.O_RDWR)
-        stack.callback(os.close, descriptor)
-        return lock_descriptor(descriptor, blocking=timeout is None)
-    return True
+
+
+def share_lock_file(descriptor: int) -> None:
+    """Let every user lock the file of `descriptor`, if it is ours and its mount has modes."""
+    with suppress(OSError):
+        os.fchmod(descriptor, LOCK_FILE_MODE)

@@ -1,7 +1,7 @@
 """A pool of worker processes, in which the death of a worker fails only the call that it had.
 
-`ProcessPoolExecutor` does not do that. Its workers share one result pipe, so one death fails every
-pending call, and a death in the middle of a message blocks the reader forever.
+The workers of `ProcessPoolExecutor` share one result pipe, so one death fails every pending call.
+There and in Pebble's pool, a death in the middle of a message blocks the reader forever.
 """
 
 import multiprocessing
@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -120,6 +121,7 @@ def execute_next_call(connection: Connection) -> tuple[Any, Exception | None] | 
         function, args, kwargs = call
         return function(*args, **kwargs), None
     except Exception as error:
+        error.add_note(f"In a worker process:\n{traceback.format_exc()}")  # Pickling drops it.
         return None, error
 
 

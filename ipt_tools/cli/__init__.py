@@ -61,6 +61,12 @@ def build_parser() -> argparse.ArgumentParser:
     parsers["rename"].add_argument("old", metavar="OLD")
     parsers["rename"].add_argument("new", metavar="NEW")
     parsers["remove"].add_argument("classes", nargs="+", metavar="CLASS")
+    parsers["evaluate"].add_argument(
+        "--unknown",
+        type=Path,
+        metavar="DIRECTORY",
+        help="images of no known class: report how many IPT+ accepts at each --min-score",
+    )
     add = parsers["predict"].add_argument
     add("paths", type=Path, nargs="+", metavar="PATH", help="images, or directories of images")
     add(

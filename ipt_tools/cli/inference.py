@@ -5,8 +5,9 @@ import json
 import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import batched
 from pathlib import Path
 
@@ -24,34 +25,37 @@ BATCH_SIZE = 256  # Images that are scored before any of them is printed.
 MIN_INLIER_PROBABILITY = 1e-20  # At 0, every class would score 0 and their ranking would be lost.
 SCORE_DECIMALS = 4
 MAX_CONFUSIONS = 10  # That `evaluate` lists.
+MIN_SCORES = (0.1, 0.3, 0.5, 0.7, 0.9)  # At which `evaluate --unknown` reports acceptance.
+
+
+def compute_probabilities(model: Model, paths: list[Path]) -> Tensor:
+    """The class probabilities (N, C) of `paths`. Those of IPT+ sum to the inlier probability."""
+    if isinstance(model, ipt.IPT):
+        return (model.config.scale * model.scores(paths)).softmax(dim=1)
+    scores, known = model.score_open_set(paths)
+    return scores.exp() * known[:, None].clamp(min=MIN_INLIER_PROBABILITY)
 
 
 class BatchPredictor:
-    """Streams images through `model`. Unreadable ones are reported and skipped."""
+    """Streams images through `compute_scores`. Unreadable ones are reported and skipped."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, compute_scores: Callable[[list[Path]], Tensor]) -> None:
+        compute_scores([])  # A model that cannot score raises here, before any output.
+        self.compute_scores = compute_scores
         self.has_errors = False
 
     def __call__(self, paths: Iterable[Path]) -> Iterator[tuple[Path, Tensor]]:
-        """Yield each readable image in `paths`, with its class probabilities (C,)."""
+        """Yield each readable image in `paths`, with its scores (C,)."""
         for batch in map(list, batched(paths, BATCH_SIZE, strict=False)):
             try:
-                probabilities = self.compute_probabilities(batch)
+                scores = self.compute_scores(batch)
             except ValueError:
                 errors = find_image_errors(batch)
                 for message in errors.values():
                     self.report_error(message)
                 batch = [path for path in batch if path not in errors]
-                probabilities = self.compute_probabilities(batch)
-            yield from zip(batch, probabilities, strict=True)
-
-    def compute_probabilities(self, paths: list[Path]) -> Tensor:
-        """Return probabilities (N, C) for `paths`. Those of IPT+ sum to the inlier probability."""
-        if isinstance(self.model, ipt.IPT):
-            return (self.model.config.scale * self.model.scores(paths)).softmax(dim=1)
-        scores, known = self.model.score_open_set(paths)
-        return scores.exp() * known[:, None].clamp(min=MIN_INLIER_PROBABILITY)
+                scores = self.compute_scores(batch)
+            yield from zip(batch, scores, strict=True)
 
     def expand_directories(self, paths: Sequence[Path]) -> Iterator[Path]:
         """Yield `paths`, with each directory replaced by its images at any depth."""
@@ -78,8 +82,9 @@ class Prediction:
 
 
 def run_predict(args: Namespace) -> int:
-    predictor = BatchPredictor(open_model(args))
-    predictions = iter_predictions(predictor, args)
+    model = open_model(args)
+    predictor = BatchPredictor(partial(compute_probabilities, model))
+    predictions = iter_predictions(predictor, model.classes, args)
     if args.json:
         print_json(predictions)
     elif args.csv:
@@ -89,9 +94,10 @@ def run_predict(args: Namespace) -> int:
     return int(predictor.has_errors)
 
 
-def iter_predictions(predictor: BatchPredictor, args: Namespace) -> Iterator[Prediction]:
-    """Yield the `args.top` most probable classes of each image in `args.paths`."""
-    classes = predictor.model.classes
+def iter_predictions(
+    predictor: BatchPredictor, classes: list[ipt.Label], args: Namespace
+) -> Iterator[Prediction]:
+    """Yield the `args.top` most probable `classes` of each image in `args.paths`."""
     results = predictor(predictor.expand_directories(args.paths))
     # On a terminal, the output itself shows the progress.
     for path, probabilities in tqdm(results, disable=sys.stdout.isatty() or None, leave=False):
@@ -128,19 +134,55 @@ def print_json(predictions: Iterable[Prediction]) -> None:
 
 def run_evaluate(args: Namespace) -> int:
     paths_by_class = find_images_by_class(args.directory, skip_empty=True)
+    expected = {path: name for name, paths in paths_by_class.items() for path in paths}
+    unknown_paths = find_unknown_images(args.unknown, expected) if args.unknown else []
     model = open_model(args)
     names = [normalize_unicode(str(label)) for label in model.classes]
-    unknown = sorted(paths_by_class.keys() - set(names))
-    ipt.require(not unknown, f"{args.directory} has classes that {args.model} lacks: {unknown}")
+    unlearned = sorted(paths_by_class.keys() - set(names))
+    ipt.require(not unlearned, f"{args.directory} has classes that {args.model} lacks: {unlearned}")
+    if args.unknown and isinstance(model, ipt.IPT):
+        raise ValueError(f"--unknown needs IPT+, but {args.model} is IPT, which rejects no image")
 
-    expected = {path: name for name, paths in paths_by_class.items() for path in paths}
-    predictor = BatchPredictor(model)
-    results = tqdm(predictor(expected), total=len(expected), leave=False, disable=None)
-    predicted = {path: names[int(probabilities.argmax())] for path, probabilities in results}
-    print_accuracy(Counter((expected[path], name) for path, name in predicted.items()))
+    predictor = BatchPredictor(
+        partial(compute_probabilities, model) if args.unknown else model.scores
+    )
+
+    def score_images(paths: Collection[Path]) -> dict[Path, tuple[float, str]]:
+        """Map each readable one of `paths` to its highest score and that score's class."""
+        results = tqdm(predictor(paths), total=len(paths), leave=False, disable=None)
+        return {path: (float(row.max()), names[int(row.argmax())]) for path, row in results}
+
+    predicted = score_images(expected)
+    print_accuracy(Counter((expected[path], name) for path, (_, name) in predicted.items()))
+    if args.unknown:
+        known_scores = [score for score, _ in predicted.values()]
+        unknown_scores = [score for score, _ in score_images(unknown_paths).values()]
+        print_acceptance(known_scores, unknown_scores)
     if overlap := count_training_images(model, predicted):
         print(f"\nTest images that are also training images: {overlap} of {len(predicted)}.")
     return int(predictor.has_errors)
+
+
+def find_unknown_images(directory: Path, test_paths: Iterable[Path]) -> list[Path]:
+    """List the images at any depth in the `directory` of --unknown. None may be a test image."""
+    ipt.require(directory.is_dir(), f"--unknown {directory} is not a directory")
+    paths = list(find_images(directory))
+    ipt.require(paths, f"--unknown {directory} has no images")
+    if shared := set(map(Path.resolve, paths)) & set(map(Path.resolve, test_paths)):
+        raise ValueError(f"--unknown {directory} and the test classes both have {min(shared)}")
+    return paths
+
+
+def print_acceptance(known_scores: list[float], unknown_scores: list[float]) -> None:
+    """Print how many images of each kind `ipt predict` would label, at each of `MIN_SCORES`."""
+    rows = [["--min-score", "Known images accepted", "Unknown images accepted"]]
+    for min_score in MIN_SCORES:
+        row = [str(min_score)]
+        for scores in known_scores, unknown_scores:
+            count = sum(round(score, SCORE_DECIMALS) >= min_score for score in scores)
+            row.append(f"{count}/{len(scores)} ({count / len(scores):.1%})" if scores else "n/a")
+        rows.append(row)
+    print("\n" + format_table(rows))
 
 
 def print_accuracy(confusion: Counter[tuple[str, str]]) -> None:

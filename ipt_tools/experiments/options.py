@@ -41,6 +41,7 @@ NONSTANDARD_FLAGS = (
     "exemplars",
     "large_batch",
     "held_out",
+    "group_depth",
     "swap_backbone",
     "weights",
     "set",
@@ -82,6 +83,7 @@ class Options:
     exemplars: int | None
     large_batch: bool
     held_out: bool
+    group_depth: int | None
     swap_backbone: str | None
     weights: dict[str, str]  # A pretrained tag or a file, by backbone.
 
@@ -133,7 +135,7 @@ class Options:
                 flags.append(flag)
             elif value and isinstance(value, list):
                 flags.append(" ".join([flag, *map(str, value)]))
-            elif value:
+            elif value or (name == "group_depth" and value == 0):
                 flags.append(f"{flag} {value}")
         return flags
 
@@ -313,6 +315,12 @@ def add_nonstandard_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--large-batch", action="store_true", help="faster prototype training, for sweeps")
     add("--held-out", action="store_true", help="test on about a fifth of the training data")
+    add(
+        "--group-depth",
+        type=parse_nonnegative_int,
+        metavar="N",
+        help="hold out whole groups, named by the first N directories below a class; 0 for none",
+    )
     add("--swap-backbone", metavar="NAME", help="run every row on this open_clip model")
     add(
         "--weights",

@@ -61,8 +61,7 @@ def make_plan(table: Table, options: Options) -> Plan:
         and set(orders) == set(table.orders)
     )
 
-    # The table's own rows and columns keep their order, and any others follow them.
-    rows = [row for row in deduplicate([*table.rows, *rows]) if row in rows]
+    # The table's own columns keep their order, and any others follow them.
     columns = [column for column in deduplicate([*table.columns, *columns]) if column in columns]
     factory = RunFactory(replace(options, held_out=True) if table.held_out else options)
     cells = {}
@@ -155,6 +154,7 @@ def make_dataset_spec(
         per_class=options.per_class,
         test_per_class=options.test_per_class,
         held_out=options.held_out,
+        group_depth=options.group_depth,
     )
 
 
@@ -261,6 +261,8 @@ def reject_unused_flags(plan: Plan) -> None:
         protocols = [column.protocol for _, column in plan.cells]
         phase_counts = [p.phase_count for p in protocols if isinstance(p, PaperProtocol)]
         is_used["--max-phases"] = options.max_phases in phase_counts
+    if options.group_depth is not None:
+        is_used["--group-depth without --held-out"] = options.held_out or plan.table.held_out
     if options.use_names:
         is_used["--use-names"] = bool(options.data)
 

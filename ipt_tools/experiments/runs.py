@@ -24,6 +24,7 @@ class DatasetSpec:
         per_class: The number of training samples to keep per class, or None for all.
         test_per_class: The number of test samples to keep per class, or None for all.
         held_out: Whether the test split is held out of the training data.
+        group_depth: The value of --group-depth, if it is given.
     """
 
     name: str
@@ -32,6 +33,7 @@ class DatasetSpec:
     per_class: int | None
     test_per_class: int | None
     held_out: bool
+    group_depth: int | None = None
 
     @property
     def is_subsampled(self) -> bool:

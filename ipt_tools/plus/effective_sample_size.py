@@ -29,7 +29,6 @@ TRACE_FRACTION = 0.8  # s, as a fraction of the largest value that the class's s
 MIN_GAP_FRACTION = 0.4  # Bounds on s, as fractions of the squared distance to the nearest mean.
 MAX_GAP_FRACTION = 0.6
 MAX_VARIANCE = 0.36  # Upper bound on s, as a fraction of a sample's squared norm.
-SINGLE_CLASS_MAX_VARIANCE = 0.45  # Larger, since `InlierDetector` allows that mean less error.
 
 MIN_FEATURE_DIM = 256  # Not fitted. Tabular data and raw pixels have a low rank without duplicates.
 EPSILON = 1e-12  # Keeps a divisor positive.
@@ -52,7 +51,8 @@ def apply_effective_sample_size(statistics: SufficientStatistics) -> SufficientS
 def estimate_effective_sample_size(statistics: SufficientStatistics) -> Tensor:
     """Return the effective sample size k (C,) of each class, in [1, `statistics.counts`]."""
     counts = statistics.counts.double()
-    if statistics.feature_dim < MIN_FEATURE_DIM:
+    # A single class has no neighbor by which to judge its variance, so it counts in full.
+    if statistics.feature_dim < MIN_FEATURE_DIM or len(counts) == 1:
         return counts
     gram = (statistics.components @ statistics.components.mT).double()  # (C, R, R)
     traces = gram.diagonal(dim1=1, dim2=2).sum(dim=1) + statistics.residual_traces
@@ -79,15 +79,13 @@ def estimate_population_variances(
     """
     variances = TRACE_FRACTION * traces / (rank_bounds - 1).clamp(min=EPSILON)
     squared_norm = 2 if statistics.intermediate_dim else 1  # Each feature block has norm 1.
-    if len(statistics.classes) == 1:
-        return variances.clamp(EPSILON, SINGLE_CLASS_MAX_VARIANCE * squared_norm)
     # A tight class far from the others is ordinary, so the gap applies only to a class whose rank
-    # indicates near-duplicates, and raises s only if they are most of the class.
+    # indicates near-duplicates, and raises s in proportion to their fraction of the class.
     duplicate_fractions = 1 - rank_bounds / statistics.counts
     indices = duplicate_fractions.nonzero().flatten()
     means = statistics.means.double()
     distances = torch.cdist(means[indices], means)
     gaps = distances.topk(2, largest=False).values[:, 1].square()  # The nearest mean is its own.
-    minimum = MIN_GAP_FRACTION * gaps * duplicate_fractions[indices] ** 2
+    minimum = MIN_GAP_FRACTION * gaps * duplicate_fractions[indices]
     variances[indices] = variances[indices].clamp(minimum, MAX_GAP_FRACTION * gaps)
     return variances.clamp(EPSILON, MAX_VARIANCE * squared_norm)

@@ -136,30 +136,42 @@ class IPTPlus(Learner):
         index = ipt.get_class_index(self.classes, label)
         self._set_statistics(self._require_statistics().remove_class(index))
 
-    @ipt.use_default_torch_modes()
     def score_open_set(
         self, inputs: Inputs, *, embeddings: Embeddings | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return `scores` (N, C) and `known` (N,), encoding `inputs` only once."""
-        self._require_statistics()
-        inputs = ipt.to_indexable(inputs)
-        if len(inputs) == 0:
+        """Compute `scores` (N, C) and `known` (N,), encoding `inputs` only once."""
+        statistics = self._require_statistics()
+        if len(statistics.classes) == 1 and not statistics.has_variance:
+            raise ValueError(
+                f"the model's only class, {self.classes[0]!r}, has one distinct image, which "
+                "cannot show how far its other images lie: learn more images, or another class"
+            )
+        if len(ipt.to_indexable(inputs)) == 0:
             return torch.empty(0, len(self.classes)), torch.empty(0)
-        x, inner = self._extract_features(inputs, embeddings)
+        return self._classify(inputs, embeddings)
+
+    def known(self, inputs: Inputs, *, embeddings: Embeddings | None = None) -> Tensor:
+        """The probability (N,) that each of `inputs` belongs to any known class.
+
+        Raises:
+            ValueError: The model has no class, or only one class of one distinct image.
+        """
+        return self.score_open_set(inputs, embeddings=embeddings)[1]
+
+    def _scores(self, inputs: Inputs, *, embeddings: Embeddings | None = None) -> Tensor:
+        """The log-probabilities (N, C) of `inputs` among the known classes."""
+        return self._classify(inputs, embeddings)[0]
+
+    @ipt.use_default_torch_modes()
+    def _classify(self, inputs: Inputs, embeddings: Embeddings | None) -> tuple[Tensor, Tensor]:
+        """Run the classifier on one or more `inputs`, for `scores` (N, C) and `known` (N,)."""
+        x, inner = self._extract_features(ipt.to_indexable(inputs), embeddings)
         classifier = self._get_classifier(x.shape[1])
         batches = x.split(SCORING_BATCH_SIZE)
         with limit_threads_if_small(len(x) * self._count_parameters(x.shape[1])):
             normalized = (normalize_feature_blocks(b.to(self.device), inner) for b in batches)
             scores, known = zip(*map(classifier, normalized), strict=True)
         return torch.cat(scores).cpu(), torch.cat(known).cpu()
-
-    def known(self, inputs: Inputs, *, embeddings: Embeddings | None = None) -> Tensor:
-        """Return the probability (N,) that each of `inputs` belongs to any known class."""
-        return self.score_open_set(inputs, embeddings=embeddings)[1]
-
-    def _scores(self, inputs: Inputs, *, embeddings: Embeddings | None = None) -> Tensor:
-        """Return the log-probabilities (N, C) of `inputs` among the known classes."""
-        return self.score_open_set(inputs, embeddings=embeddings)[0]
 
     def _extract_features(
         self, inputs: Inputs, embeddings: Embeddings | None

@@ -102,6 +102,11 @@ class SufficientStatistics:
         """The typical class size, which the small classes dominate."""
         return float(1 / (1 / self.counts.double()).mean())
 
+    @property
+    def has_variance(self) -> bool:
+        """Whether any class has two samples that differ by more than rounding."""
+        return bool(self.scatter.trace() > EIGENVALUE_TOLERANCE * self.counts.sum())
+
     @cached_property
     def scatter(self) -> Tensor:
         """The within-class scatter (D, D) of all classes, in float64."""

@@ -294,7 +294,7 @@ def test_predict_reports_gpu_out_of_memory_in_one_line(run_cli, model_path, monk
 
 def test_batch_predictor_consumes_its_input_lazily(model_path):
     paths = iter([Path("train/café/0-0.png")] * 1000)
-    next(BatchPredictor(IPTPlus.load(model_path))(paths))
+    next(BatchPredictor(IPTPlus.load(model_path).scores)(paths))
     assert list(paths)
 
 
@@ -305,6 +305,48 @@ def test_evaluate_matches_classes_by_name(run_cli, model_path):
     assert rows[1] == ["café", "3/4", "75.0%"]
     assert rows[-1] == ["café", "=cat", "1"]
     assert "['owl']" in run_cli("evaluate", model_path, write_classes(TEST, {"owl": 2}))[2]
+
+
+def test_evaluate_with_unknown_counts_the_images_that_predict_labels(run_cli, model_path):
+    write_classes(TEST, {"=cat": 0, "café": 1}, count=3, seed=1)
+    unknown = write_classes(Path("other"), {"owl": 2, "fox/young": 3, "similar": 1}, seed=2)
+    status, out, _ = run_cli("evaluate", model_path, TEST, "--unknown", unknown)
+    assert status == 0
+    rows = [line.split() for line in out.partition("--min-score")[2].splitlines()[1:]]
+    assert len(rows) == 5
+    assert rows[0][3] not in ("0/12", "12/12")
+    for min_score, known_count, _, unknown_count, _ in rows[::2]:
+        for directory, count in (TEST, known_count), (unknown, unknown_count):
+            predictions = run_cli("predict", model_path, directory, "--min-score", min_score)[1]
+            labels = parse_labels(predictions)
+            assert count == f"{sum(map(bool, labels))}/{len(labels)}"
+
+
+@pytest.mark.parametrize(
+    ("unknown", "message"),
+    [("absent", "not a directory"), ("empty", "has no images"), (".", "both have")],
+)
+def test_evaluate_rejects_an_invalid_unknown_directory(run_cli, model_path, unknown, message):
+    Path("empty").mkdir()
+    status, out, err = run_cli("evaluate", model_path, TRAIN, "--unknown", unknown)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_evaluate_with_unknown_rejects_ipt_and_an_unlearned_test_class(run_cli, new_model_flags):
+    write_classes(TRAIN, {"a": 0, "b": 1})
+    run_cli("learn", "m.ipt", TRAIN, *new_model_flags, "--method", "ipt")
+    flags = ["--unknown", write_classes(Path("other"), {"c": 2})]
+    assert "needs IPT+" in run_cli("evaluate", "m.ipt", TRAIN, *flags)[2]
+    assert "['d']" in run_cli("evaluate", "m.ipt", write_classes(TEST, {"d": 3}), *flags)[2]
+
+
+def test_predict_asks_for_more_images_than_one(run_cli, new_model_flags):
+    run_cli("learn", "m.ipt", write_classes(TRAIN, {"a": 0}, count=1), *new_model_flags)
+    status, out, err = run_cli("predict", "m.ipt", TRAIN, "--csv")
+    assert (status, out) == (2, "")
+    assert "learn more images" in err
+    assert run_cli("evaluate", "m.ipt", TRAIN)[0] == 0
 
 
 def test_evaluate_counts_training_images_and_accepts_an_empty_class(run_cli, model_path):

@@ -221,9 +221,9 @@ def test_load_gives_named_directories_their_published_labels(
 @pytest.mark.parametrize(
     ("name", "directory", "class_names", "expected_caveat"),
     [
-        ("cifar10", "cifar10", ["bird", "plane"], r"^its classes are numbered.*1, such as 'plane'"),
+        ("cifar10", "cifar10", ["bird", "plane"], r"^its classes may not.*1, such as 'plane'"),
         ("flowers", "flowers-102", ["sweet pea", "sweet_pea"], "2, such as 'sweet pea'"),
-        ("cars", "stanford_cars", ["Audi", "BMW"], "resized; its classes are numbered"),
+        ("cars", "stanford_cars", ["Audi", "BMW"], "resized; its classes may not"),
     ],
 )
 def test_load_reports_alphabetical_labels_if_a_name_is_not_published(
@@ -241,7 +241,7 @@ def test_load_reports_alphabetical_labels_if_a_name_is_not_published(
         ("flowers", FLOWER_NAMES, FLOWER_NAMES, [2, 0, 3, 5], False),
         ("flowers", [0, 1, 2, 3], FLOWER_NAMES, [2, 0, 3, 5], False),
         ("flowers", [0, 1, 2, 3], None, [0, 1, 2, 3], False),
-        ("flowers", [0, 1, 2, 3], list("abcd"), [0, 1, 2, 3], False),
+        ("flowers", [0, 1, 2, 3], list("abcd"), [0, 1, 2, 3], True),
         ("flowers", list("abcd"), list("abcd"), list("abcd"), True),
         ("data", FLOWER_NAMES, FLOWER_NAMES, FLOWER_NAMES, False),
     ],
@@ -258,7 +258,7 @@ def test_load_gives_an_embeddings_file_the_published_labels_of_its_class_names(
     )
     assert dataset.train.labels[::12] == dataset.test.labels[::12] == expected_labels
     assert [dataset.text[label].argmax() for label in expected_labels] == [0, 1, 2, 3]
-    assert ("numbered alphabetically" in dataset.caveat) == has_caveat
+    assert ("not be numbered as published" in dataset.caveat) == has_caveat
 
 
 # ---- Invalid copies ----

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -236,7 +237,7 @@ def test_paper_result_is_shown_only_for_the_backbones_dimension(
     flags = "--table 4 --methods 0-examples --embeddings cifar100 ViT-B-32 e.npz"
     assert run_experiment(flags) == 0
     output = capsys.readouterr().out
-    assert "Example prototypes: 0 (e.npz)" in output
+    assert "All rows use e.npz." in output
     assert "dimension 4 are not ViT-B-32's" in output
     assert not any(cell["paper"] for cell in read_cells("table4"))
 
@@ -344,15 +345,24 @@ def test_absent_dataset_uses_only_records_of_its_newest_copy(run_experiment, cap
     assert run_experiment(f"{flags} --orders podnet2", root="older") == 0
     assert run_experiment(f"{flags} --orders podnet1") == 0
     delete_output_files()
-    assert run_experiment(f"{flags} --orders podnet1 podnet2 --cache empty", root="nowhere") == 1
+    assert run_experiment(f"{flags} --orders podnet1 podnet2 --report", root="nowhere") == 0
     assert "could not be verified" in capsys.readouterr().out
     assert {line["order"] for line in read_phases_csv()} == {"seed1993"}
-    assert read_final_cells()[0]["state"] == "missing"
+    assert read_final_cells()[0]["state"] == "partly done"
+
+
+def test_absent_dataset_uses_its_records_only_under_report(run_experiment):
+    flags = "--table 1 --datasets cars --phases 2 --methods mean"
+    assert run_experiment(flags) == 0
+    delete_output_files()
+    assert run_experiment(flags, root="nowhere") == 1
+    assert not list(Path("results").glob("*.*"))
 
 
 def test_absent_dataset_uses_only_records_with_the_selected_phases(run_experiment):
     flags = "--table 1 --datasets cars --methods mean"
     assert run_experiment(f"{flags} --phases 3") == 0
+    flags += " --report"
     assert run_experiment(f"{flags} --base 3 --increment 1", root="nowhere") == 0
     assert run_experiment(f"{flags} --base 3 --increment 2", root="nowhere") == 1
     assert run_experiment(f"{flags} --phases 3 --orders podnet2", root="nowhere") == 1
@@ -588,13 +598,34 @@ def test_held_out_flag_accepts_class_directories_without_splits(run_experiment, 
     assert {record["data"]["test"] for record in read_records()} == {3}
 
 
-def test_caption_describes_the_held_out_split(run_experiment, tmp_path):
+def test_caption_describes_the_held_out_split(run_experiment, tmp_path, capsys):
     patients = {f"{name}/{n}": 5 * index + n for index, name in enumerate("ab") for n in range(5)}
     directory = write_classes(tmp_path / "custom", patients, count=5)
-    assert run_experiment(f"--data {directory} --methods mean --held-out") == 0
-    assert (
-        "held-out training images: whole subdirectories of each class." in read_cells()[0]["notes"]
-    )
+    flags = f"--data {directory} --methods mean"
+    assert run_experiment(f"{flags} --held-out") == 2
+    assert "pass --group-depth N" in capsys.readouterr().err
+    for depth, expected in (0, "a random fifth"), (1, "at directory depth 1, 20% of the images"):
+        delete_output_files()
+        assert run_experiment(f"{flags} --held-out --group-depth {depth}") == 0
+        assert expected in read_cells()[0]["notes"]
+        assert f"--group-depth {depth}" in read_cells()[0]["notes"]
+    assert run_experiment("--table 2 --methods mean --group-depth 0") == 2
+    assert "--group-depth without --held-out" in capsys.readouterr().err
+
+
+def test_embeddings_with_unmatched_names_get_no_paper_result(run_experiment, monkeypatch):
+    """The second file has the samples and labels of the first, and so reuses its record."""
+    flowers = replace(PUBLISHED_DATASETS["flowers"], size=(4, 48, 48))
+    monkeypatch.setitem(PUBLISHED_DATASETS, "flowers", flowers)
+    monkeypatch.setitem(paper.EMBEDDING_DIMS, "ViT-B-32", 16)
+    flags = "--table 1 --datasets flowers --methods joint --embeddings flowers ViT-B-32 e.npz"
+    for names in flowers.list_class_names()[:4], list("abcd"):
+        delete_output_files()
+        write_embeddings("e.npz", names=names, text=np.eye(4, 16))
+        assert run_experiment(flags) == 0
+        cell = read_final_cells()[0]
+        has_caveat = "may not be numbered as published" in cell["notes"]
+        assert has_caveat == (names[0] == "a") == (not cell["paper"])
 
 
 def test_caption_counts_duplicate_images_and_untested_classes(run_experiment, tmp_path):
@@ -672,7 +703,5 @@ def test_files_of_an_older_release_are_preserved(run_experiment):
     for path, contents in old_files.items():
         path.write_text(contents)
     assert run_experiment(flags) == 0
-    Path("e.npz").unlink()
-    assert run_experiment(f"{flags} --report") == 0  # It now reads every record of the dataset.
     paths = [*Path("results").glob("earlier/*"), *Path("results").glob("records/data/*.json")]
     assert set(old_files.values()) <= {path.read_text("latin-1") for path in paths}

@@ -75,14 +75,22 @@ def test_latex_has_both_accuracies_with_the_best_incremental_one_in_bold(generat
     assert get_row_cells(source, "Joint logistic") == ["--", joint_accuracy] * 2
 
 
-def test_latex_has_flags_and_paths_only_in_comments(generate_latex):
+def test_latex_has_paths_only_in_comments(generate_latex):
     Path("my_files/order.txt").write_text("3\n1\n2\n0")
     source = generate_latex(f"{FLAGS} --per-class 5 --held-out --orders my_files/order.txt")
-    assert not re.search("files|order.txt|ours|Your|npz|--per-class", source)
+    assert not re.search("files|order.txt|ours|Your|npz", source)
     for phrase in "Scaled down", "a random fifth", "Class orders: 1 custom.":
         assert phrase in get_caption(source)
     for phrase in "my_files/e.npz", "my_files/order.txt", "[ours]", "--per-class 5":
         assert phrase in read_output_file(".tex")
+
+
+def test_caption_lists_every_nonstandard_setting(generate_latex):
+    flags = "--table 2 --methods ipt --increment 6 --set scale=1 epochs=1 --per-class 2"
+    caption = get_caption(generate_latex(flags))
+    expected = "per-class 2, swap-backbone tiny, weights tiny tiny.pt, scale=1, epochs=1."
+    assert f"Non-standard settings: {expected}" in caption
+    assert "Non-standard" not in generate_latex("--data my_files/e.npz --methods mean")
 
 
 def test_latex_has_a_dagger_only_on_cells_that_lack_a_selected_order(generate_latex):

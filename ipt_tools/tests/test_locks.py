@@ -7,11 +7,12 @@ import stat
 import pytest
 from filelock import FileLock, Timeout
 
+import ipt
 from ipt_tools import locks
 from ipt_tools.locks import hold_lock
+from ipt_tools.tests.helpers import train_model
 
 fcntl = pytest.importorskip("fcntl")
-pytestmark = pytest.mark.filterwarnings("ignore:flock not supported")
 
 
 @pytest.fixture
@@ -31,31 +32,35 @@ def assert_locked(path):
         pass
 
 
-@pytest.mark.parametrize("has_flock", [True, False])
-def test_hold_lock_excludes_others_until_it_is_released(lock_path, monkeypatch, has_flock):
-    if not has_flock:
-        make_flock_fail(monkeypatch, errno.ENOSYS)
+@pytest.mark.parametrize("error_code", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524])
+def test_hold_lock_excludes_others_until_it_is_released(lock_path, monkeypatch, error_code):
+    if error_code:
+        make_flock_fail(monkeypatch, error_code)
     for _ in range(2):
         with hold_lock(lock_path, "testing", wait=False):
             assert_locked(lock_path)
             assert lock_path.exists()
 
 
-def test_hold_lock_names_the_lock_and_waits_until_a_stale_one_is_deleted(lock_path, monkeypatch):
+@pytest.mark.parametrize("error_code", [errno.ENOSYS, errno.ENOLCK])
+def test_hold_lock_names_a_stale_lock_and_waits_until_it_is_deleted(
+    lock_path, monkeypatch, error_code
+):
+    stale_path = lock_path.with_suffix(".lock.soft")
     messages = []
 
     def record_and_delete(message):
         messages.append(message)
-        lock_path.unlink()
+        stale_path.unlink()
 
-    make_flock_fail(monkeypatch, errno.ENOSYS)
+    make_flock_fail(monkeypatch, error_code)
     monkeypatch.setattr(locks, "SILENT_WAIT_SECONDS", 0)
     monkeypatch.setattr(locks, "print_to_stderr", record_and_delete)
-    lock_path.write_text("12345\nanother-machine\n")
+    stale_path.write_text("12345\nanother-machine\n")
     with hold_lock(lock_path, "encoding"):
         (message,) = messages
     assert "that is encoding" in message
-    assert message.endswith(f"delete {lock_path}")
+    assert message.endswith(f"delete {stale_path}")
 
 
 def test_hold_lock_creates_a_file_that_any_user_can_lock(lock_path):
@@ -90,9 +95,24 @@ def test_hold_lock_acquires_a_file_of_another_user_in_a_sticky_directory(lock_pa
             assert_locked(lock_path)
 
 
-def test_hold_lock_reports_a_file_system_without_locks(lock_path, monkeypatch):
-    make_flock_fail(monkeypatch, errno.ENOLCK)
-    with pytest.raises(OSError, match=r"model\.lock \(No locks"), hold_lock(lock_path, "testing"):
+@pytest.mark.parametrize("error_code", [errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS])
+def test_lock_and_repeated_save_work_on_a_mount_without_chmod(lock_path, monkeypatch, error_code):
+    def raise_error(*arguments, **options):
+        raise OSError(error_code, os.strerror(error_code))
+
+    monkeypatch.setattr(os, "chmod", raise_error)
+    monkeypatch.setattr(os, "fchmod", raise_error)
+    model_path = lock_path.with_suffix(".ipt")
+    for classes in [0, 1], [2, 3]:
+        with hold_lock(lock_path, "testing"):
+            assert_locked(lock_path)
+            train_model(phases=[classes]).save(model_path)
+        assert ipt.IPT.load(model_path).classes == classes
+
+
+def test_hold_lock_reports_any_other_error_of_flock(lock_path, monkeypatch):
+    make_flock_fail(monkeypatch, errno.EIO)
+    with pytest.raises(OSError, match=r"model\.lock \(Input"), hold_lock(lock_path, "testing"):
         pass
 
 

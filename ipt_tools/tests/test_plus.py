@@ -25,7 +25,6 @@ from ipt_tools.plus.model import MIN_PARALLEL_WORK
 from ipt_tools.plus.statistics import SufficientStatistics
 from ipt_tools.tests.helpers import (
     CENTERS,
-    HIGH_DIM_CENTERS,
     TEST_X,
     TEXT,
     fit_plus,
@@ -286,14 +285,6 @@ def test_known_separates_inliers_from_outliers(class_count):
     assert np.mean(known[is_inlier] > 0.5) > 0.9
     assert np.mean(known[~is_inlier] < 0.5) > 0.9
     assert_close(model.scores(x).exp().sum(dim=1), torch.ones(len(x)))
-
-
-@pytest.mark.parametrize("copy_count", [1, 5])
-def test_known_rejects_outliers_given_one_class_of_one_image(copy_count):
-    x, labels = sample_classes(range(10), 30, noise=0.6, centers=HIGH_DIM_CENTERS)
-    is_accepted = fit_plus(x[[0] * copy_count], [0] * copy_count).known(x).numpy() >= 0.5
-    assert is_accepted[labels == 0].all()
-    assert not is_accepted[labels != 0].any()
 
 
 # ---- Cost ----

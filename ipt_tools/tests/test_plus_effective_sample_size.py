@@ -122,6 +122,27 @@ def test_estimate_counts_low_dimensional_features_in_full():
     assert estimate_sizes(x[:, :255], labels) == [20, 20]
 
 
+def test_estimate_counts_a_single_class_in_full():
+    assert estimate_sizes(*make_near_duplicates(*sample_embeddings([0], 2), 10)) == [20]
+
+
+@pytest.mark.parametrize("call_count", [1, 2])
+@pytest.mark.parametrize("copy_count", [1, 30])
+def test_known_asks_for_more_than_one_distinct_image(copy_count, call_count):
+    x, labels = make_near_duplicates(*sample_embeddings([0], 1), copy_count, noise=0)
+    model = fit_plus(x, labels)
+    for _ in range(call_count - 1):
+        model.learn(x, labels)
+    with pytest.raises(ValueError, match="learn more images"):
+        model.known(x)
+    assert model.predict(x[:1]) == [0]
+    assert model.scores(x[:1]).tolist() == [[0]]
+
+    for label in 0, 1:  # Another image suffices, of this class or of another.
+        extended = fit_plus(*concatenate_samples((x, labels), sample_embeddings([label], 1, 1)))
+        assert extended.known(x[:1]) > 0.5
+
+
 def test_single_tight_class_rejects_outliers():
     model = fit_plus(*sample_embeddings([50], 10, noise=0.3))
     assert measure_acceptance(model, sample_embeddings(range(8), 3, seed=1)[0]) == 0

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageEnhance, ImageOps
+from sklearn.datasets import load_digits
 
 import ipt
 from ipt_tools import IPTPlus, cli
@@ -164,7 +165,7 @@ def test_rates_with_few_independent_images(features, image_count):
     assert fpr <= 15
 
 
-@pytest.mark.parametrize("image_count", [1, 2, 5, 20])
+@pytest.mark.parametrize("image_count", [2, 5, 20])
 def test_rates_with_one_class(features, image_count):
     tpr, fpr = measure_independent_rates(features, 1, image_count)
     assert tpr >= 80
@@ -174,9 +175,7 @@ def test_rates_with_one_class(features, image_count):
 # ---- Near-duplicates ----
 
 
-@pytest.mark.parametrize(
-    ("frame_count", "class_count", "min_tpr"), [(40, 4, 85), (40, 1, 85), (10, 4, 80)]
-)
+@pytest.mark.parametrize(("frame_count", "class_count", "min_tpr"), [(40, 4, 85), (10, 4, 80)])
 def test_rates_with_video_frames_among_four_images(features, frame_count, class_count, min_tpr):
     def select_samples(label, order):
         independent = features.train[label, [0, *order[order != 0][:3]]]
@@ -197,12 +196,37 @@ def test_rates_with_four_images_learned_twice(features):
     assert fpr <= 30
 
 
-def test_rates_with_only_video_frames(features):
-    def select_samples(label, _):
-        return features.frames[label]
+def test_single_class_of_mostly_video_frames_rejects_other_classes(features):
+    def select_samples(label, order):
+        return torch.cat([features.train[label, order[:3]], features.frames[label, :10]])
 
-    tpr, fpr = measure_rates("39 frames", features, 4, select_samples, DUPLICATED_CLASS_COUNT)
-    assert tpr >= 80
+    case = "4 images, one as 10 frames"
+    _, fpr = measure_rates(case, features, 1, select_samples, DUPLICATED_CLASS_COUNT)
+    assert fpr <= 5
+
+
+def test_single_class_of_handwritten_sevens_rejects_most_other_digits():
+    digits = load_digits()
+    images = [Image.fromarray((pixels * 255 / 16).astype(np.uint8)) for pixels in digits.images]
+    sevens = [images[index] for index in np.flatnonzero(digits.target == 7)]
+    others = [images[index] for index in np.flatnonzero(digits.target != 7)[:18]]
+    model = IPTPlus(ipt.Backbone("ViT-B-32", precision=torch.float32))
+    model.learn(sevens[:60], [7] * 60)
+    tpr = 100 * measure_acceptance(model, sevens[60:70])
+    fpr = 100 * measure_acceptance(model, others)
+    report_rates("60 handwritten sevens", [(tpr, fpr)])
+    assert tpr >= 70
+    assert fpr <= 50
+
+
+@pytest.mark.parametrize(("frame_count", "min_tpr"), [(10, 70), (39, 80)])
+def test_rates_with_only_video_frames(features, frame_count, min_tpr):
+    def select_samples(label, _):
+        return features.frames[label, :frame_count]
+
+    case = f"{frame_count} frames"
+    tpr, fpr = measure_rates(case, features, 4, select_samples, DUPLICATED_CLASS_COUNT)
+    assert tpr >= min_tpr
     assert fpr <= 30
 
 

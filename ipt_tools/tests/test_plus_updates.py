@@ -103,7 +103,8 @@ def test_remove_can_leave_a_single_sample_in_few_dimensions():
     model = fit_plus(x, [0] * 100 + [1])
     model.remove(0)
     assert model.predict(x[:2]) == [1, 1]
-    assert_close(model.known(x), fit_plus(x[100:], [1]).known(x))
+    model.learn(x[:1], [1])
+    assert_close(model.known(x), fit_plus(x[[100, 0]], [1, 1]).known(x))
 
 
 @pytest.mark.parametrize(("size", "removed_count"), [(2, 1), (10, 3), (20, 19), (10, 10), (200, 5)])
@@ -179,9 +180,11 @@ def test_updates_in_random_order_match_retraining(feature_dim, seed, tmp_path):
             classes = [(x, [label] * len(x)) for label, x in samples_by_label.items()]
             expected = fit_plus(*concatenate_samples(*classes))
             assert_statistics_close(model, expected, atol=1e-2, trace_only=not is_exact)
-            scores, known = model.score_open_set(rng.normal(size=(5, feature_dim)))
-            assert_close(scores.exp().sum(dim=1), torch.ones(5))
-            assert ((known >= 0) & (known <= 1)).all()
+            test_x = rng.normal(size=(5, feature_dim))
+            assert_close(model.scores(test_x).exp().sum(dim=1), torch.ones(5))
+            if len(expected.classes) > 1 or expected.statistics.has_variance:
+                known = model.known(test_x)
+                assert ((known >= 0) & (known <= 1)).all()
 
 
 # ---- Files of earlier releases ----

@@ -68,6 +68,7 @@ def test_table_1_has_the_papers_rows_and_then_ipt_plus():
         ("--table 2 --methods ipt --backbones ViT-B-32", ["ipt B-32"]),
         ("--table 2 --backbones ViT-L-14", ["l2p L-14", "ipt L-14", "plus L-14"]),
         ("--table 5 --backbones ViT-B-32", ["ipt B-32", "asl B-32"]),
+        ("--table 2 --methods lda plus bic", ["lda B-16", "plus B-16", "plus L-14", "bic B-16"]),
         ("--table 1 --methods icarl", ["icarl B-32"]),
         # The baselines reject this setting, but none is selected.
         ("--table 2 --methods ipt --set epochs=0", ["ipt B-16", "ipt L-14"]),
@@ -240,6 +241,32 @@ def test_accuracy_figure_lists_both_methods_that_share_a_title(
     assert get_legend_labels(saved_figures["png"][-1]) == ["Nearest class mean"] * 2
 
 
+def test_method_has_one_color_in_every_figure(run_experiment, saved_figures):
+    colors = []
+    for methods in "mean lda plus", "plus mean", "lda":
+        assert run_experiment(f"{CUSTOM} --methods {methods}") == 0
+        lines = saved_figures["pdf"][-1].axes[0].lines
+        colors += zip(methods.split(), [line.get_color() for line in lines], strict=True)
+    assert len(set(colors)) == len({color for _, color in colors}) == 3
+
+
+def test_shared_backbone_is_named_once(run_experiment, saved_figures):
+    assert run_experiment(f"{CIFAR} lda") == 0
+    files = {Path(name).suffix: text for name, text in read_table_files().items()}
+    assert "(tiny)" not in files[".md"] + files[".tex"]
+    assert "All rows use tiny." in files[".md"]
+    assert "Backbone: tiny." in files[".tex"].partition("caption")[2]
+    figure = saved_figures["pdf"][-1]
+    assert figure.legends[0].get_title().get_text() == "tiny"
+    assert get_legend_labels(figure) == ["Nearest class mean", "Linear discriminant"]
+
+
+def test_each_row_names_its_backbone_if_they_differ():
+    report = Report(build_plan("--table 2 --methods ipt"), records={}, states={})
+    for format_title in report.format_row_title, report.format_publication_title:
+        assert list(map(format_title, report.rows)) == ["IPT (ViT-B-16)", "IPT (ViT-L-14)"]
+
+
 def test_figure_4_flags_a_curve_that_lacks_orders(run_experiment, saved_figures):
     flags = "--figure 4 --increment 6 --set epochs=1 --methods 1-kmeans-free"
     assert run_experiment(f"{flags} --orders seed1 seed2") == 0
@@ -370,18 +397,8 @@ def test_report_without_records_fails_and_writes_nothing(run_experiment, capsys)
     assert os.listdir() == ["e.npz"]
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        CIFAR,
-        f"{CIFAR} --per-class 2",
-        f"{CIFAR} --embeddings cifar100 ViT-B-16 e.npz",
-        f"{CUSTOM} --methods mean",
-        "--data images --increment 2 --methods mean zero-shot --use-names",
-    ],
-)
+@pytest.mark.parametrize("flags", [CIFAR, f"{CIFAR} --per-class 2"])
 def test_report_reads_copied_records_without_dataset_or_gpu(run_experiment, monkeypatch, flags):
-    write_dataset(Path("images"), "abcd")
     assert run_experiment(flags) == 0
     expected = read_phases_csv()
 
@@ -406,24 +423,20 @@ def test_report_prefers_a_full_size_copy_to_a_newer_subset(run_experiment, monke
     assert read_phases_csv()[-1]["classes"] == "6"
 
 
-def test_report_rejects_absent_file_whose_name_two_datasets_share(run_experiment, capsys):
-    Path("other").mkdir()
-    write_embeddings("other/e.npz", test_labels=[0, 1, 2, 3] * 12)
-    flags = "--increment 2 --methods mean"
-    assert run_experiment(f"--data e.npz {flags}") == 0
-    assert run_experiment(f"--data other/e.npz {flags}") == 0
-    assert run_experiment(f"--data other/e.npz {flags} --report") == 0
-
-    Path("other/e.npz").unlink()
-    assert run_experiment(f"--data other/e.npz {flags} --report") == 2
-    assert "several datasets of that name" in capsys.readouterr().err
-
-
-def test_absent_data_path_is_an_error_without_report(run_experiment, capsys):
-    assert run_experiment(f"{CUSTOM} --methods mean") == 0
-    Path("e.npz").unlink()
-    assert run_experiment(f"{CUSTOM} --methods mean") == 2
-    assert "e.npz" in capsys.readouterr().err
+@pytest.mark.parametrize("report_flag", ["", "--report"])
+@pytest.mark.parametrize(
+    ("flags", "exit_status"),
+    [("--increment 2 --methods mean --data", 2), (f"{CIFAR} --embeddings cifar100 ViT-B-16", 1)],
+)
+def test_absent_file_never_gets_the_records_of_another_with_its_name(
+    run_experiment, capsys, flags, exit_status, report_flag
+):
+    assert run_experiment(f"{flags} e.npz") == 0
+    delete_output_files()
+    capsys.readouterr()
+    assert run_experiment(f"{flags} mistyped/e.npz {report_flag}") == exit_status
+    assert "no file or directory mistyped" in "".join(capsys.readouterr())
+    assert read_table_files() == {}
 
 
 def test_report_ignores_records_of_changed_or_broken_data(run_experiment, capsys):

@@ -11,7 +11,7 @@ import pytest
 
 from ipt_tools.experiments.data.custom_datasets import load_custom_dataset
 from ipt_tools.experiments.data.published_datasets import PUBLISHED_DATASETS
-from ipt_tools.experiments.data.splits import select_test_indices
+from ipt_tools.experiments.data.splits import hold_out_groups
 from ipt_tools.experiments.execution.inputs import (
     DatasetMetadata,
     compute_dataset_metadata,
@@ -19,7 +19,7 @@ from ipt_tools.experiments.execution.inputs import (
     load_dataset,
 )
 from ipt_tools.experiments.runs import DatasetSpec
-from ipt_tools.tests.helpers import write_dataset
+from ipt_tools.tests.helpers import write_dataset, write_embeddings
 
 
 def write_empty_images(root, image_counts):
@@ -31,10 +31,12 @@ def write_empty_images(root, image_counts):
     return root
 
 
-def hold_out_images(root, image_counts):
+def hold_out_images(root, image_counts, group_depth=None):
     """Return the hold-out split of a custom dataset with `image_counts` images per directory."""
     write_empty_images(root, image_counts)
-    dataset = load_custom_dataset(root, held_out=True).subsample(None, None, None, held_out=True)
+    dataset = load_custom_dataset(root, held_out=True).subsample(
+        None, None, None, True, group_depth
+    )
     paths = [*dataset.train.inputs, *dataset.test.inputs]
     assert len(set(paths)) == len(paths) == sum(image_counts.values())
     return dataset
@@ -73,37 +75,33 @@ def test_hold_out_rejects_classes_of_fewer_than_five_samples(tmp_path):
         hold_out_images(tmp_path, {"a": 4, "b": 4})
 
 
-@pytest.mark.parametrize("pattern", ["{}/{}", "train/{}/{}", "{}/images/{}", "{}/{}/left"])
-def test_hold_out_keeps_each_patient_in_one_split(tmp_path, pattern):
-    image_counts = {}
-    for label in "ill", "well":
-        image_counts |= {pattern.format(label, f"{label}{index}"): 3 for index in range(10)}
-    dataset = hold_out_images(tmp_path, image_counts)
-    train_parents = {path.parent for path in dataset.train.inputs}
-    assert train_parents.isdisjoint(path.parent for path in dataset.test.inputs)
-    assert Counter(dataset.test.labels) == {"ill": 6, "well": 6}
-    assert dataset.held_out == "whole subdirectories of each class"
+# ---- Without --group-depth ----
 
 
-def test_hold_out_keeps_the_visits_of_a_patient_together(tmp_path):
-    image_counts = {}
-    for label in "ill", "well":
-        for index in range(3):
-            image_counts |= {f"{label}/{label}{index}/{visit}": 2 for visit in ("may", "june")}
-    dataset = hold_out_images(tmp_path, image_counts)
-    train_patients = {path.parents[1] for path in dataset.train.inputs}
-    assert train_patients.isdisjoint(path.parents[1] for path in dataset.test.inputs)
-    assert Counter(dataset.test.labels) == {"ill": 4, "well": 4}
+@pytest.mark.parametrize(
+    "directories",
+    [
+        ["a", "a/2024-06", "b", "c"],
+        ["tumor/image", "tumor/mask", "normal/image"],
+        ["a", "a/video1", "a/video2", "b", "b/video3", "b/video4"],
+        ["a/images/video1", "a/images/video2", "b/images/video3", "b/images/video4"],
+    ],
+)
+def test_hold_out_asks_for_a_depth_if_a_class_has_several_directories(tmp_path, directories):
+    image_counts = dict.fromkeys(directories, 5)
+    with pytest.raises(ValueError, match=r"--group-depth N.*--group-depth 0") as error:
+        hold_out_images(tmp_path, image_counts)
+    assert repr(directories[1]) in str(error.value)
+
+    dataset = hold_out_images(tmp_path, image_counts, group_depth=0)
+    assert len(dataset.test.labels) == len(directories)
+    assert dataset.untested_classes == []
+    assert dataset.held_out == "a random fifth of each class"
 
 
-def test_hold_out_takes_groups_only_from_classes_partitioned_into_subdirectories(tmp_path):
-    image_counts = {"uneven/long": 18, "uneven/short": 9, "single/only": 10, "flat": 10}
-    image_counts |= {"loose": 1, "loose/x": 7, "loose/y": 7}
-    image_counts |= {"nested/images": 1, "nested/images/x": 7, "nested/images/y": 7}
-    dataset = hold_out_images(tmp_path, image_counts)
-    expected_counts = {"uneven": 9, "single": 2, "flat": 2, "loose": 3, "nested": 3}
-    assert Counter(dataset.test.labels) == expected_counts
-    assert dataset.held_out == "whole subdirectories in 1 of 5 classes, else a random fifth"
+@pytest.mark.parametrize("directories", [["a", "b"], ["a/images", "b/images"], ["a/x/y", "b"]])
+def test_hold_out_needs_no_depth_if_each_class_has_one_directory(tmp_path, directories):
+    assert hold_out_images(tmp_path, dict.fromkeys(directories, 10)).test.labels == list("aabb")
 
 
 def test_hold_out_does_not_treat_flowers_train_and_validation_splits_as_groups(tmp_path):
@@ -117,10 +115,39 @@ def test_hold_out_does_not_treat_flowers_train_and_validation_splits_as_groups(t
     assert dataset.held_out == "a random fifth of each class"
 
 
+# ---- With groups ----
+
+
+@pytest.mark.parametrize(
+    ("pattern", "depth"),
+    [("{}/{}", 1), ("train/{}/{}", 1), ("{}/images/{}", 2), ("{}/{}/left", 1), ("{}/{}/left", 2)],
+)
+def test_hold_out_keeps_each_patient_in_one_split(tmp_path, pattern, depth):
+    image_counts = {}
+    for label in "ill", "well":
+        image_counts |= {pattern.format(label, f"{label}{index}"): 3 for index in range(10)}
+    dataset = hold_out_images(tmp_path, image_counts, depth)
+    train_parents = {path.parent for path in dataset.train.inputs}
+    assert train_parents.isdisjoint(path.parent for path in dataset.test.inputs)
+    assert Counter(dataset.test.labels) == {"ill": 6, "well": 6}
+    assert dataset.held_out == f"whole groups at directory depth {depth}, 20% of the images"
+
+
+def test_hold_out_keeps_the_visits_of_a_patient_together(tmp_path):
+    image_counts = {}
+    for label in "ill", "well":
+        for index in range(3):
+            image_counts |= {f"{label}/{label}{index}/{visit}": 2 for visit in ("may", "june")}
+    dataset = hold_out_images(tmp_path, image_counts, group_depth=1)
+    train_patients = {path.parents[1] for path in dataset.train.inputs}
+    assert train_patients.isdisjoint(path.parents[1] for path in dataset.test.inputs)
+    assert dataset.held_out.endswith("33% of the images")
+
+
 def test_hold_out_puts_a_patient_of_two_classes_in_one_split(tmp_path):
     image_counts = {f"ill/p{index}": 2 + index % 3 for index in range(38)}
     image_counts |= {f"well/p{index}": 2 + index % 4 for index in range(2, 40)}
-    dataset = hold_out_images(tmp_path, image_counts)
+    dataset = hold_out_images(tmp_path, image_counts, group_depth=1)
     assert get_parent_names(dataset.train).isdisjoint(get_parent_names(dataset.test))
     assert set(dataset.held_out_groups) == get_parent_names(dataset.test)
     train_counts = Counter(dataset.train.labels)
@@ -129,127 +156,66 @@ def test_hold_out_puts_a_patient_of_two_classes_in_one_split(tmp_path):
         assert test_counts[label] / train_counts[label] == pytest.approx(1 / 4, abs=0.05)
 
 
-@pytest.mark.parametrize(
-    ("directory_pattern", "loose_count"), [("{}", 1), ("images/{}", 0), ("{}/visit1", 0)]
-)
-def test_hold_out_finds_a_group_at_any_depth_and_beside_ungrouped_images(
-    tmp_path, directory_pattern, loose_count
-):
-    patients = [f"p{index}" for index in range(10)]
-    image_counts = {f"ill/{patient}": 5 for patient in patients}
-    image_counts |= {f"well/{directory_pattern.format(patient)}": 5 for patient in patients}
-    dataset = hold_out_images(tmp_path, image_counts | {"well": loose_count})
-    assert len(dataset.held_out_groups) == 2
-    for split, is_test in (dataset.train, False), (dataset.test, True):
-        for path in split.inputs:
-            assert any(name in dataset.held_out_groups for name in path.parts) == is_test
-
-
-@pytest.mark.parametrize("directories", [["p0"], ["p0/visit1", "p0/visit2"]])
-def test_hold_out_trains_on_a_shared_group_that_is_a_whole_class(tmp_path, directories):
-    image_counts = {f"common/p{index}": 5 for index in range(5)}
-    image_counts |= {f"rare/{directory}": 5 for directory in directories}
-    dataset = hold_out_images(tmp_path, image_counts)
-    assert "p0" not in get_parent_names(dataset.test)
-    assert dataset.untested_classes == ["rare"]
-
-
 def test_hold_out_matches_group_names_across_unicode_forms(tmp_path):
     image_counts = {}
     for label, form in ("ill", "NFC"), ("well", "NFD"):
         for index in range(5):
             image_counts[f"{label}/{unicodedata.normalize(form, 'Zoé')}{index}"] = 2
-    dataset = hold_out_images(tmp_path, image_counts)
+    dataset = hold_out_images(tmp_path, image_counts, group_depth=1)
     assert len(dataset.held_out_groups) == 1
     assert dataset.test.labels == ["ill", "ill", "well", "well"]
 
 
 @pytest.mark.parametrize(
-    ("subdirectories", "expected_names"),
+    ("directories", "depth", "message"),
     [
-        (["images masks"] * 2, "'images', 'masks'"),
-        (["train/good test/crack ground_truth/crack"] * 3, "'ground_truth', 'test', 'train'"),
-        (["rgb/v1 rgb/v2 depth/v1 depth/v2"] * 2, "'depth', 'rgb'"),
-        (["raw/images raw/masks"] * 2, "'images', 'masks'"),
-        (["images masks", "images masks overlays"], "'images', 'masks'"),
-        (["images masks", "images masks", "v1 v2", ".", "."], "'images', 'masks'"),
+        ("a a/v1 a/v2 b/v3 b/v4", 1, r"a.0\.png is 0 below"),
+        ("a/v1/x a/v2/x b/v3/x b/v4", 2, r"v4.0\.png is 1 below"),
+        ("tumor/image tumor/mask normal/image", 1, "class 'normal' has only the group 'image'"),
+        # No two of three groups can be divided so that each pair has one in each split.
+        ("a/x a/y b/y b/z c/x c/z", 1, r"none of 2 folds .* fails for \['[abc]'"),
     ],
 )
-def test_hold_out_rejects_two_or_three_names_that_most_classes_share(
-    tmp_path, subdirectories, expected_names
-):
-    image_counts = {}
-    for label, names in enumerate(subdirectories):
-        image_counts |= {f"class{label}/{name}": 5 for name in names.split()}
-    with pytest.raises(ValueError, match=rf"\[{expected_names}\].*train/<class>/") as error:
-        hold_out_images(tmp_path, image_counts)
-    assert str(tmp_path) in str(error.value)
+def test_hold_out_names_what_prevents_a_grouped_split(tmp_path, directories, depth, message):
+    with pytest.raises(ValueError, match=message):
+        hold_out_images(tmp_path, dict.fromkeys(directories.split(), 5), depth)
 
 
-@pytest.mark.parametrize(
-    ("subdirectories", "expected_test_counts"),
-    [
-        ([".", "."], [2, 2]),
-        (["images", "images"], [2, 2]),
-        (["frames", "frames"], [2, 2]),
-        (["images", "images", "images extra"], [2, 2, 2]),
-        (["v1 v2", "v3 v4"], [10, 10]),
-        (["v1 v2", "."], [10, 2]),
-        (["v1 v2", "v1 v2", "v3 v4", "v5 v6"], [10, 10, 10, 10]),
-        (["p1 p2 p3 p4", "p1 p2 p3 p4"], [10, 10]),
-        (["p1 p2", "p1 p2 p3 p4 p5"], [10, 10]),
-    ],
-)
-def test_hold_out_accepts_unambiguous_subdirectories(
-    tmp_path, subdirectories, expected_test_counts
-):
-    image_counts = {}
-    for label, names in enumerate(subdirectories):
-        image_counts |= {f"class{label}/{name}": 10 for name in names.split()}
-    dataset = hold_out_images(tmp_path, image_counts)
-    assert list(Counter(dataset.test.labels).values()) == expected_test_counts
+def test_hold_out_rejects_groups_without_class_directories(tmp_path):
+    dataset = load_custom_dataset(write_embeddings(tmp_path / "e.npz"), held_out=True)
+    assert dataset.subsample(None, None, None, True, group_depth=0).size == (4, 40, 8)
+    with pytest.raises(ValueError, match="needs images in class directories"):
+        dataset.subsample(None, None, None, True, group_depth=1)
 
 
-def test_select_test_indices_keeps_groups_whole_and_every_class_in_training():
+def test_hold_out_groups_keeps_groups_whole_and_every_class_in_both_splits():
     rng = random.Random(0)
-    for _ in range(200):
+    split_count = 0
+    for _ in range(100):
         labels = []
         groups = []
         for label in range(rng.randint(2, 6)):
-            for group in rng.sample([*"abcdefgh", None], rng.randint(1, 4)):
+            for group in rng.sample("abcdefgh", rng.randint(2, 8)):
                 size = rng.randint(1, 8)
                 labels += [label] * size
                 groups += [group] * size
-        test_indices = select_test_indices(labels, groups)
+        try:
+            test_indices = hold_out_groups(labels, groups)
+        except ValueError as error:
+            assert "the best one fails for" in str(error)
+            continue
+        split_count += 1
         train_indices = set(range(len(labels))) - test_indices
-        train_groups = {groups[index] for index in train_indices} - {None}
-        assert train_groups.isdisjoint(groups[index] for index in test_indices)
-        assert {labels[index] for index in train_indices} == set(labels)
-
-        # A class is untested only if each of its groups is some class's last training data.
-        untested = set(labels) - {labels[index] for index in test_indices}
-        for label, group in set(zip(labels, groups, strict=True)):
-            if label in untested and group is not None:
-                remaining = {labels[index] for index in train_indices if groups[index] != group}
-                assert remaining != set(labels)
+        assert {groups[i] for i in train_indices}.isdisjoint(groups[i] for i in test_indices)
+        assert {labels[i] for i in train_indices} == set(labels)
+        assert {labels[i] for i in test_indices} == set(labels)
+    assert split_count > 80
 
 
-def test_select_test_indices_tests_every_class_in_a_chain_of_shared_groups():
-    """Class i has groups i and i + 1, so only alternate groups give every class both splits."""
-    labels = [0, 0, 2, 2, 4, 4, 1, 1, 3, 3]
-    for seed in range(20):
-        names = random.Random(seed).sample("abcdef", 6)
-        groups = [names[label + index % 2] for index, label in enumerate(labels)]
-        test_labels = [labels[index] for index in select_test_indices(labels, groups)]
-        assert sorted(test_labels) == [0, 1, 2, 3, 4]
-
-
-def test_metadata_lists_the_held_out_groups_of_the_selected_classes(tmp_path):
+def test_metadata_lists_the_held_out_groups(tmp_path):
     image_counts = {f"{label}/video_{label}{index}": 1 for label in "abc" for index in range(5)}
     write_empty_images(tmp_path, image_counts)
-    spec = DatasetSpec(
-        "data", tmp_path, classes=2, per_class=None, test_per_class=None, held_out=True
-    )
+    spec = DatasetSpec("data", tmp_path, None, None, None, held_out=True, group_depth=1)
     dataset = load_dataset(spec, Path("unused"), download=False)
     metadata = compute_dataset_metadata(
         spec, dataset, [str(path) for path in list_samples(dataset)]

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 import weakref
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
@@ -107,6 +108,12 @@ def test_process_pool_fails_only_the_call_whose_worker_dies_while_sending():
         del array
         pool.submit(int).result()
         assert reference() is None  # No queue keeps a task that has been sent.
+
+
+def test_process_pool_keeps_the_traceback_of_an_exception():
+    with ProcessPool(1) as pool, pytest.raises(OSError) as error:
+        pool.submit(UnpicklableImage.__reduce__, None).result()
+    assert "in __reduce__" in "".join(traceback.format_exception(error.value))
 
 
 class ExitingLearner(NearestMean):

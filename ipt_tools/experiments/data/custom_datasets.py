@@ -98,7 +98,9 @@ def load_embeddings_file(
             arrays = dict(np.load(file))
         dataset = _parse_arrays(arrays, held_out)
         if published_names:
-            return _apply_published_labels(dataset, arrays.get("names", []), published_names)
+            return _apply_published_labels(
+                dataset, arrays.get("names", np.array([])).astype(str).tolist(), published_names
+            )
         return dataset
     except (BadZipFile, TypeError, ValueError, zlib.error) as error:
         hint = ": save strings with .astype(str)" if "Object arrays" in str(error) else ""
@@ -166,18 +168,15 @@ def _apply_published_labels(
     """Return `dataset` with the published labels, if all its class names are `published_names`.
 
     A string label is its class's name, and the name of the integer label i is `file_names[i]`.
-    Integer labels without matching names are assumed to be the published ones.
+    Integer labels of a file without names are taken to be the published ones.
     """
-    has_string_labels = isinstance(dataset.classes[0], str)
-    name_by_index: dict[Label, str] = dict(enumerate(map(str, file_names)))
-    if has_string_labels:
-        class_names = [str(label) for label in dataset.classes]
-    else:
-        class_names = [name_by_index.get(label, "") for label in dataset.classes]
+    if isinstance(dataset.classes[0], int) and len(file_names) == 0:
+        return dataset
+    name_by_index: dict[Label, str] = dict(enumerate(file_names))
+    class_names = [str(name_by_index.get(label, label)) for label in dataset.classes]
 
     labels = match_published_labels(class_names, published_names)
-    if len(labels) < len(class_names):
-        caveat = describe_unmatched_names(class_names, labels) if has_string_labels else ""
+    if caveat := describe_unmatched_names(class_names, labels):
         return replace(dataset, caveat=caveat)
     new_labels = {old: labels[name] for old, name in zip(dataset.classes, class_names, strict=True)}
 

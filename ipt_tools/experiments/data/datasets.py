@@ -12,11 +12,12 @@ import numpy as np
 
 from ipt import Label, Split, Text, require, select_indices, to_indexable, to_python_labels
 from ipt_tools.experiments.data.splits import (
-    HOLD_OUT_DIVISOR,
     SEED,
     find_groups,
+    hold_out_groups,
+    hold_out_samples,
+    reject_subdirectories,
     sample_per_class,
-    select_test_indices,
 )
 
 CUSTOM_DATASET = "data"  # The name of the dataset given by --data, in records and file names.
@@ -34,7 +35,7 @@ class Dataset:
         caveat: How this copy differs from the published dataset, as a clause for captions.
         train_directories: The directories that contain the training class directories, if any.
         held_out: How `test` was held out of the training data, or "" if it was not.
-        held_out_groups: The names of the subdirectories that were held out.
+        held_out_groups: The names of the groups that were held out, over all classes.
     """
 
     train: Split
@@ -68,6 +69,7 @@ class Dataset:
         train_per_class: int | None,
         test_per_class: int | None,
         held_out: bool,
+        group_depth: int | None = None,
     ) -> Dataset:
         """Return a random subsample, with a fixed seed. A limit of None keeps everything.
 
@@ -77,14 +79,14 @@ class Dataset:
             test_per_class: The maximum number of test samples per class.
             held_out: Whether to replace the test split by about a fifth of the training samples,
                 before the limits apply.
+            group_depth: The value of --group-depth, if it is given.
 
         Raises:
-            ValueError: If `held_out` is true and no sample can be held out, or the subdirectories
-                of the classes are ambiguous.
+            ValueError: If `held_out` is true, and the samples cannot be divided as requested.
         """
         shuffled_classes = np.random.default_rng(SEED).permutation(self.classes).tolist()
         selected_classes = set(shuffled_classes[:class_count])
-        dataset = _hold_out_test_split(self, selected_classes) if held_out else self
+        dataset = _hold_out_test_split(self, group_depth) if held_out else self
         train = dataset.train
         test = dataset.test
         if class_count or train_per_class:
@@ -120,45 +122,28 @@ def _select_samples(split: Split, indices: Collection[int]) -> Split:
     )
 
 
-def _hold_out_test_split(dataset: Dataset, selected_classes: Collection[Label]) -> Dataset:
-    """Return `dataset` with its training samples divided into a training and a test split.
-
-    All classes are divided, so the split does not depend on `selected_classes`. Only its
-    description does, in `held_out` and `held_out_groups`.
-    """
+def _hold_out_test_split(dataset: Dataset, group_depth: int | None) -> Dataset:
+    """Divide the training samples of `dataset` into a training and a test split."""
     labels = to_python_labels(dataset.train.labels)
-    groups: Sequence[str | None] = [None] * len(labels)
-    if dataset.train_directories:
-        groups = find_groups(to_indexable(dataset.train.inputs), labels, dataset.train_directories)
-    test_indices = select_test_indices(labels, groups)
-    train_indices = set(range(len(labels))) - test_indices
-    require(
-        test_indices,
-        f"--held-out selected none of {len(labels)} training samples: expected a class with "
-        f"{HOLD_OUT_DIVISOR} or more samples, or with a subdirectory that can be held out",
-    )
-
-    grouped_classes = set()
-    test_groups = set()
-    for index, (label, group) in enumerate(zip(labels, groups, strict=True)):
-        if label in selected_classes and group is not None:
-            grouped_classes.add(label)
-            if index in test_indices:
-                test_groups.add(group)
-
+    samples = to_indexable(dataset.train.inputs)
+    directories = dataset.train_directories
+    if group_depth:
+        require(directories, f"--group-depth {group_depth} needs images in class directories")
+        groups = find_groups(samples, directories, group_depth)
+        test_indices = hold_out_groups(labels, groups)
+        test_groups = {groups[index] for index in test_indices}
+        fraction = len(test_indices) / len(labels)
+        description = f"whole groups at directory depth {group_depth}, {fraction:.0%} of the images"
+    else:
+        if directories and group_depth is None:
+            reject_subdirectories(samples, directories)
+        test_indices = hold_out_samples(labels)
+        test_groups = set()
+        description = "a random fifth of each class"
     return replace(
         dataset,
-        train=_select_samples(dataset.train, train_indices),
+        train=_select_samples(dataset.train, set(range(len(labels))) - test_indices),
         test=_select_samples(dataset.train, test_indices),
-        held_out=_describe_hold_out(len(grouped_classes), len(selected_classes)),
+        held_out=description,
         held_out_groups=tuple(sorted(test_groups)),
     )
-
-
-def _describe_hold_out(grouped_count: int, class_count: int) -> str:
-    """Return the caption's clause when `grouped_count` of `class_count` classes have groups."""
-    if grouped_count == 0:
-        return "a random fifth of each class"
-    if grouped_count == class_count:
-        return "whole subdirectories of each class"
-    return f"whole subdirectories in {grouped_count} of {class_count} classes, else a random fifth"

@@ -33,7 +33,7 @@ def describe_unmatched_names(class_names: Collection[str], labels: Mapping[str, 
     if not unmatched:
         return ""
     return (
-        "its classes are numbered alphabetically, so a class order may give other phases "
+        "its classes may not be numbered as published, so a class order may give other phases "
         f"(class names without a published match: {len(unmatched)}, such as {unmatched[0]!r})"
     )
 

@@ -1,28 +1,27 @@
 """Seeded selection of sample indices: per-class subsamples and the hold-out split.
 
 A group is a subdirectory of a class directory, such as one patient's or one video's. Its images
-are correlated, so testing on some after training on the others would overestimate accuracy.
-Subdirectories of the same name are one group, even in different classes.
+are correlated, so testing on some after training on the others would overestimate accuracy. Only
+the user knows which subdirectories are groups, and states it with --group-depth.
 """
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+lazy from sklearn.model_selection import StratifiedGroupKFold
 
-from ipt import Label
-from ipt_tools.image_directories import CONTAINER_NAMES, normalize_unicode
+from ipt import Label, require
+from ipt_tools.image_directories import normalize_unicode
 
 SEED = 0
 HOLD_OUT_DIVISOR = 5  # The hold-out split has about 1/5 of the samples of each class.
-MAX_AMBIGUOUS_NAMES = 3  # As in train/, test/ and ground_truth/.
+MAX_NAMES_IN_ERROR = 4
 
 
 def sample_per_class(labels: Sequence[Label], max_counts: Mapping[Label, int]) -> set[int]:
-    """Return random indices into `labels`: at most `max_counts[label]` for each label in it."""
+    """Sample indices into `labels` at random, at most `max_counts[label]` for each label."""
     remaining_counts = Counter(max_counts)
     indices = set()
     for index in np.random.default_rng(SEED).permutation(len(labels)).tolist():
@@ -32,178 +31,79 @@ def sample_per_class(labels: Sequence[Label], max_counts: Mapping[Label, int]) -
     return indices
 
 
-# ---- Finding the groups --------------------------------------------------------------------------
+def hold_out_samples(labels: Sequence[Label]) -> set[int]:
+    """Select the indices of a random fifth of each class, rounded down."""
+    counts = {label: count // HOLD_OUT_DIVISOR for label, count in Counter(labels).items()}
+    require(
+        any(counts.values()),
+        f"--held-out selected none of {len(labels)} training samples: expected a class with "
+        f"{HOLD_OUT_DIVISOR} or more samples",
+    )
+    return sample_per_class(labels, counts)
 
 
-def find_groups(
-    paths: Sequence[Path], labels: Sequence[Label], split_directories: Sequence[Path]
-) -> list[str | None]:
-    """Return the group name of each image in `paths`, or None for an image that is in no group.
+def hold_out_groups(labels: Sequence[Label], groups: Sequence[str]) -> set[int]:
+    """Select the indices of whole `groups`, so that every class has training and test samples.
 
-    The names come from the classes whose images all lie in two or more subdirectories. An image
-    of any class belongs to the outermost directory on its path that has one of those names.
-
-    Args:
-        paths: The training images.
-        labels: The label of each image.
-        split_directories: The directories that contain the class directories.
+    They are one fold of five, or of as many as the fewest groups that a class has.
 
     Raises:
-        ValueError: If the subdirectories may be kinds of file or splits, and not groups.
+        ValueError: A class has only one group, or no fold has every class in both splits.
     """
-    subdirectories = [_get_path_within_class(path.parent, split_directories) for path in paths]
-    subdirectories_by_label = defaultdict(set)
-    for label, subdirectory in zip(labels, subdirectories, strict=True):
-        subdirectories_by_label[label].add(subdirectory)
+    group_counts = Counter(label for label, _ in dict.fromkeys(zip(labels, groups, strict=True)))
+    label, min_group_count = group_counts.most_common()[-1]
+    require(
+        min_group_count > 1,
+        f"the class {label!r} has only the group {groups[labels.index(label)]!r}, so it cannot be "
+        "both trained and tested: add a group, remove the class, or change --group-depth",
+    )
+    fold_count = min(HOLD_OUT_DIVISOR, min_group_count)
+    splitter = StratifiedGroupKFold(fold_count, shuffle=True, random_state=SEED)
+    missing_by_fold = []
+    for train_indices, test_indices in splitter.split(labels, labels, groups):
+        train_classes = {labels[index] for index in train_indices}
+        test_classes = {labels[index] for index in test_indices}
+        missing_classes = sorted(group_counts.keys() - (train_classes & test_classes))
+        if not missing_classes:
+            return set(test_indices.tolist())
+        missing_by_fold.append(missing_classes)
+    raise ValueError(
+        f"none of {fold_count} folds of the groups gives every class training and test images; the "
+        f"best one fails for {min(missing_by_fold, key=len)}. Create train/ and test/ yourself"
+    )
 
-    name_sets = []
-    for class_subdirectories in subdirectories_by_label.values():
-        if names := _find_partition_names(class_subdirectories):
-            name_sets.append(names)
-    _reject_ambiguous_names(name_sets, split_directories[0])
 
-    group_names = {
-        name for names in name_sets for name in names if name.lower() not in CONTAINER_NAMES
-    }
+def find_groups(paths: Sequence[Path], split_directories: Sequence[Path], depth: int) -> list[str]:
+    """Name the group of each of `paths` by its first `depth` directories below the class."""
     groups = []
-    for subdirectory in subdirectories:
-        matches = (name for name in subdirectory.parts if name in group_names)
-        groups.append(next(matches, None))
+    for path in paths:
+        _, *names = list_directory_names(path.parent, split_directories)
+        require(
+            len(names) >= depth,
+            f"--group-depth {depth} expects each image at least that many directories below its "
+            f"class directory, but {path} is {len(names)} below it",
+        )
+        groups.append("/".join(names[:depth]))
     return groups
 
 
-def _get_path_within_class(directory: Path, split_directories: Sequence[Path]) -> Path:
-    """Return `directory` relative to its class directory, with Unicode normalized."""
+def reject_subdirectories(paths: Sequence[Path], split_directories: Sequence[Path]) -> None:
+    """Raise ValueError, asking for --group-depth, if a class of `paths` has several directories."""
+    directories_by_class = defaultdict(set)
+    for directory in dict.fromkeys(path.parent for path in paths):
+        names = list_directory_names(directory, split_directories)
+        directories_by_class[names[0]].add("/".join(names))
+    for directories in directories_by_class.values():
+        require(
+            len(directories) == 1,
+            f"a class in {split_directories[0]} has images in {len(directories)} directories, such "
+            f"as {sorted(directories)[:MAX_NAMES_IN_ERROR]}. To hold out whole groups, such as "
+            "patients or videos, pass --group-depth N: the first N directory names below the "
+            "class are the group. To split the images at random, pass --group-depth 0",
+        )
+
+
+def list_directory_names(directory: Path, split_directories: Sequence[Path]) -> list[str]:
+    """List the names on the path of `directory`, from its class directory on, in Unicode NFC."""
     split_directory = next(filter(directory.is_relative_to, split_directories))
-    _, *names = directory.relative_to(split_directory).parts
-    return Path(*map(normalize_unicode, names))
-
-
-def _find_partition_names(subdirectories: set[Path]) -> frozenset[str]:
-    """Return the names of the directories that partition one class's images, if any do.
-
-    `subdirectories` are those that directly contain an image. The partition is taken below their
-    common ancestor, so `images/video1` and `images/video2` give `video1` and `video2`.
-    """
-    common_ancestor = Path(os.path.commonpath(subdirectories))
-    if common_ancestor in subdirectories:
-        return frozenset()
-    return frozenset(path.relative_to(common_ancestor).parts[0] for path in subdirectories)
-
-
-def _reject_ambiguous_names(name_sets: Sequence[frozenset[str]], split_directory: Path) -> None:
-    """Raise ValueError if most of `name_sets`, one per class, share the same two or three names."""
-    short_name_sets = [names for names in name_sets if len(names) <= MAX_AMBIGUOUS_NAMES]
-    class_counts: Counter[frozenset[str]] = Counter()
-    for names in short_name_sets:
-        for size in range(2, len(names) + 1):
-            class_counts.update(map(frozenset, combinations(names, size)))
-
-    for names in short_name_sets:
-        class_count = class_counts[names]
-        if class_count > 1 and class_count > len(name_sets) / 2:
-            raise ValueError(
-                f"cannot hold out a test split from {split_directory}: {class_count} classes have "
-                f"the same subdirectories {sorted(names)}, which may be kinds of file or splits, "
-                "and not groups such as patients. Copy or link only the images to classify into "
-                "train/<class>/ and test/<class>/, or directly into <class>/ for a random split"
-            )
-
-
-# ---- Selecting the test samples ------------------------------------------------------------------
-
-
-def select_test_indices(labels: Sequence[Label], groups: Sequence[str | None]) -> set[int]:
-    """Return the indices of the samples to hold out: about a fifth of each class.
-
-    No group is divided, and every class keeps a training sample. Of a class's samples whose entry
-    in `groups` is None, a random fifth is held out, rounded down.
-    """
-    ungrouped_indices = [index for index, group in enumerate(groups) if group is None]
-    ungrouped_labels = [labels[index] for index in ungrouped_indices]
-    ungrouped_counts = Counter(ungrouped_labels)
-    test_counts = {label: count // HOLD_OUT_DIVISOR for label, count in ungrouped_counts.items()}
-    sampled = sample_per_class(ungrouped_labels, test_counts)
-    test_indices = {ungrouped_indices[position] for position in sampled}
-
-    test_groups = _GroupSelector(labels, groups, test_counts).select()
-    test_indices.update(index for index, group in enumerate(groups) if group in test_groups)
-    return test_indices
-
-
-class _GroupSelector:
-    """Greedy selection of the test groups, from one shuffled order that all classes share.
-
-    `labels` and `groups` have one entry per sample. `test_counts` gives, by label, the number of
-    ungrouped samples that are already held out.
-    """
-
-    def __init__(
-        self,
-        labels: Sequence[Label],
-        groups: Sequence[str | None],
-        test_counts: Mapping[Label, int],
-    ) -> None:
-        self.class_sizes = Counter(labels)
-        self.test_counts = Counter(test_counts)
-        self.test_groups: set[str] = set()
-        self.group_sizes: dict[str, Counter[Label]] = defaultdict(Counter)
-        for label, group in zip(labels, groups, strict=True):
-            if group is not None:
-                self.group_sizes[group][label] += 1
-
-        self.order = np.random.default_rng(SEED).permutation(sorted(self.group_sizes)).tolist()
-        # By label, the groups that can still be held out, in the shuffled order.
-        self.candidates: dict[Label, list[str]] = defaultdict(list)
-        for group in self.order:
-            for label in self.group_sizes[group]:
-                self.candidates[label].append(group)
-        for label in self.class_sizes:
-            self._reserve_last_group(label)
-
-    def select(self) -> set[str]:
-        """Return the test groups: first one for each class, then more up to a fifth of it."""
-        # The class with the fewest candidates goes first, before other classes eliminate them.
-        while untested := self._find_untested_labels():
-            candidates = min((self.candidates[label] for label in untested), key=len)
-            smallest = min(sorted(candidates), key=lambda group: self.group_sizes[group].total())
-            self._hold_out_group(next(filter(self._reduces_size_error, candidates), smallest))
-
-        for group in self.order:
-            if self._is_candidate(group) and self._reduces_size_error(group):
-                self._hold_out_group(group)
-        return self.test_groups
-
-    def _find_untested_labels(self) -> list[Label]:
-        """Return the labels that have no test sample yet, but have a candidate group."""
-        labels = [label for label, candidates in self.candidates.items() if candidates]
-        return [label for label in labels if self.test_counts[label] == 0]
-
-    def _is_candidate(self, group: str) -> bool:
-        return all(group in self.candidates[label] for label in self.group_sizes[group])
-
-    def _reduces_size_error(self, group: str) -> bool:
-        """Return whether holding out `group` moves its classes' test counts nearer to a fifth."""
-        error_change = 0  # Scaled by HOLD_OUT_DIVISOR, so that it is an exact integer.
-        for label, size in self.group_sizes[group].items():
-            error = HOLD_OUT_DIVISOR * self.test_counts[label] - self.class_sizes[label]
-            error_change += abs(error + HOLD_OUT_DIVISOR * size) - abs(error)
-        return error_change < 0
-
-    def _hold_out_group(self, group: str) -> None:
-        self.test_groups.add(group)
-        self.test_counts.update(self.group_sizes[group])
-        self._remove_candidate(group)
-        for label in self.group_sizes[group]:
-            self._reserve_last_group(label)
-
-    def _reserve_last_group(self, label: Label) -> None:
-        """Keep a group in the training split if it has all the training samples of `label`."""
-        train_count = self.class_sizes[label] - self.test_counts[label]
-        candidates = self.candidates[label]
-        if candidates and self.group_sizes[candidates[0]][label] == train_count:
-            self._remove_candidate(candidates[0])
-
-    def _remove_candidate(self, group: str) -> None:
-        for label in self.group_sizes[group]:
-            self.candidates[label].remove(group)
+    return [normalize_unicode(name) for name in directory.relative_to(split_directory).parts]

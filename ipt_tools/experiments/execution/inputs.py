@@ -39,7 +39,7 @@ class DatasetMetadata:
         test_in_train: The number of test samples that are also training samples.
         in_two_classes: The number of distinct samples that have more than one label.
         held_out: How the test split was held out of the training data, or "" if it was not.
-        held_out_groups: The names of the subdirectories that were held out.
+        held_out_groups: The names of the groups that were held out.
     """
 
     key: str
@@ -185,7 +185,9 @@ def load_dataset(spec: DatasetSpec, root: Path, download: bool) -> Dataset:
         dataset = load_custom_dataset(spec.path, spec.held_out, published_names)
     else:
         dataset = PUBLISHED_DATASETS[spec.name].load(root, download)
-    return dataset.subsample(spec.classes, spec.per_class, spec.test_per_class, spec.held_out)
+    return dataset.subsample(
+        spec.classes, spec.per_class, spec.test_per_class, spec.held_out, spec.group_depth
+    )
 
 
 def list_samples(dataset: Dataset) -> list[Any]:

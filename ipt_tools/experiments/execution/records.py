@@ -16,10 +16,7 @@ from typing import Any
 import ipt
 from ipt_tools.experiments import versions
 from ipt_tools.experiments.data.cache import read_if_valid
-from ipt_tools.experiments.data.published_datasets import (
-    DatasetNotDownloadedError,
-    DatasetNotFoundError,
-)
+from ipt_tools.experiments.data.published_datasets import DatasetNotFoundError
 from ipt_tools.experiments.execution.inputs import DatasetMetadata, Loader
 from ipt_tools.experiments.plan import Plan
 from ipt_tools.experiments.runs import DatasetSpec, Run
@@ -108,7 +105,10 @@ def serialize_argument(name: str, value: Any) -> Any:
 
 def serialize_dataset_spec(spec: DatasetSpec) -> dict[str, Any]:
     """Return `spec` as JSON values. Only the last part of its path counts, so the data can move."""
-    return asdict(spec) | {"path": spec.path.name if spec.path else None}
+    values = asdict(spec) | {"path": spec.path.name if spec.path else None}
+    if spec.group_depth is None:  # Stored records of runs without the flag lack this key.
+        del values["group_depth"]
+    return values
 
 
 # ---- Reading and writing -------------------------------------------------------------------------
@@ -158,59 +158,39 @@ def find_records(runs: Iterable[Run], loader: Loader, results_directory: Path) -
             continue
         with suppress(OSError, ValueError):  # The caller reports a dataset that cannot be read.
             phases = run.make_phases(loader.list_classes(run.data))
-            path = get_record_path(results_directory, run, loader.get_metadata(run.data), phases)
-            if record := read_record(path):
-                records_by_run[run] = record
+            metadata = loader.get_metadata(run.data)  # Its caveat may be newer than the record's.
+            if record := read_record(get_record_path(results_directory, run, metadata, phases)):
+                records_by_run[run] = replace(record, metadata=metadata)
     return records_by_run
 
 
 def find_unverified_records(plan: Plan, loader: Loader) -> dict[Run, Record]:
-    """Return the records of the runs of `plan` whose data is absent, as after a copy to a laptop.
+    """Find the records of `plan` on absent published datasets, as after a copy to a laptop.
 
-    There may be records of several copies of a published dataset. Only one copy is used: a
-    full-size one if there is any, and among equals the one with the newest record file.
-
-    Raises:
-        ValueError: If the records are of several custom datasets with the same name.
+    There may be records of several copies of a dataset. Only one copy is used: a full-size one if
+    there is any, and among equals the one with the newest record file.
     """
-    options = plan.options
     matches = []
     for run in plan.runs:
-        paths = list_candidate_paths(options.results, run)
-        if not paths or not is_dataset_absent(run.data, loader, options.report):
-            continue
-        will_download = not options.report and isinstance(
-            loader.find_error(run.data), DatasetNotDownloadedError
-        )
-        for path in paths:
-            record = read_record(path)
-            if record is None or not has_matching_phases(run, record):
-                continue
-            if will_download and not record.metadata.whole:  # A subset must not prevent that.
-                continue
-            priority = (record.metadata.whole, path.stat().st_mtime)
-            matches.append((priority, run, record))
+        for path in list_candidate_paths(plan.options.results, run):
+            record = read_record(path) if is_dataset_absent(run.data, loader) else None
+            if record and has_matching_phases(run, record):
+                priority = (record.metadata.whole, path.stat().st_mtime)
+                matches.append((priority, run, record))
 
     records_by_run = {}
     selected_keys: dict[DatasetSpec, str] = {}
     for _, run, record in sorted(matches, key=lambda match: match[0], reverse=True):
         if selected_keys.setdefault(run.data, record.metadata.key) == record.metadata.key:
             records_by_run[run] = replace(record, is_verified=False)
-        elif run.data.path:  # Unrelated datasets may share a name, which is all that is stored.
-            raise ValueError(
-                f"{run.data.path} does not exist, and {options.results} has records of several "
-                "datasets of that name: restore it, so that its content can select among them"
-            )
     return records_by_run
 
 
-def is_dataset_absent(spec: DatasetSpec, loader: Loader, is_report: bool) -> bool:
-    """Return whether the dataset of `spec` is not on this machine, as opposed to unreadable.
+def is_dataset_absent(spec: DatasetSpec, loader: Loader) -> bool:
+    """Whether `spec` is a published dataset that is not on this machine.
 
-    A path that does not exist may be mistyped, so it counts only if `is_report`.
+    A user's path never counts: it may be mistyped, and a record stores only its last part.
     """
-    if spec.path:
-        return is_report and not spec.path.exists()
     return isinstance(loader.find_error(spec), DatasetNotFoundError)
 
 
@@ -220,14 +200,3 @@ def has_matching_phases(run: Run, record: Record) -> bool:
         return run.make_phases(record.classes) == record.phases
     except ValueError:  # The classes are too few for the protocol, or do not fit the class order.
         return False
-
-
-def read_dataset_records(spec: DatasetSpec, results_directory: Path) -> list[Record]:
-    """Return the records of all methods on the dataset of `spec`."""
-    matches = []
-    for path in sorted((results_directory / "records" / spec.name).glob("*.json")):
-        with suppress(KeyError, ValueError):  # No run matches a record in another format.
-            record = parse_record(path)
-            if record.run_settings["data"] == serialize_dataset_spec(spec):
-                matches.append(record)
-    return matches

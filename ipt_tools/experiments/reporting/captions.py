@@ -28,7 +28,7 @@ def list_table_notes(report: Report) -> list[str]:
 
 def list_notes(report: Report) -> list[str]:
     """Return the sentences that state the conditions of the results in `report`."""
-    notes = []
+    notes = [f"All rows use {report.shared_source}."] if report.shared_source else []
     for dataset, metadata in report.dataset_metadata:
         notes += list_dataset_notes(dataset, format_dataset_title(dataset), metadata)
     notes += list_flag_notes(report.plan.options)

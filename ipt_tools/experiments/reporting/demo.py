@@ -83,6 +83,7 @@ def write_demo_png(report: Report, path: Path) -> None:
     """Write the accuracy curves of a complete `report` to `path`, labeled as in the demo's text."""
     figure, (axes,) = figures.make_png_panels(1, panels_per_row=1)
     for style_index, (run, record) in enumerate(report.shown_records.items()):
-        figures.plot_accuracy_curve(axes, [record], style_index).set_label(run.method.title)
+        line = figures.plot_accuracy_curve(axes, [record], style_index, run.method.key)
+        line.set_label(run.method.title)
     axes.set(xlabel="Digits seen so far", ylabel="Accuracy (%)")
     figures.save_png(figure, " ".join(list_heading_lines(report)), list(axes.lines), path)

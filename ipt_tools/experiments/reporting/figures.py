@@ -2,6 +2,7 @@
 
 import io
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import product
@@ -10,7 +11,7 @@ from textwrap import fill
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context, rcParams
+from matplotlib import colormaps, rc_context, rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -31,6 +32,23 @@ from ipt_tools.formatting import escape_control_characters
 type AblationCurves = dict[tuple[str, str], dict[int, Cell]]
 
 INITIALIZATION_TITLES = {"kmeans": "k-means", "random": "random"}
+# A method's color depends on its key alone, so it is the same in every figure.
+METHOD_COLORS = {
+    "ipt": "tab:red",
+    "baseline": "tab:orange",
+    "plus": "tab:blue",
+    "plus-plain": "tab:cyan",
+    "zero-shot": "tab:gray",
+    "lda": "tab:green",
+    "l2p": "tab:purple",
+    "l2p-ipt": "tab:pink",
+    "icarl": "tab:brown",
+    "ucir": "tab:olive",
+    "bic": "teal",
+    "dytox": "navy",
+    "joint": "black",
+}
+OTHER_COLORS = colormaps["tab20b"]  # Any other key selects one of these by its checksum.
 MARKERS = "osD^vP<X>*hdp"  # Markers and line styles distinguish the curves in grayscale.
 LINE_STYLES = ["-", "--", ":", "-."]
 MAX_MARKERS_PER_CURVE = 12
@@ -111,9 +129,10 @@ def write_accuracy_pdf(report: Report, path: Path) -> None:
 
     handles = plot_accuracy_panels(report, columns, panels, report.format_publication_title)
     labels = [fill(get_legend_label(handle), PDF_CHARACTERS_PER_LINE) for handle in handles]
-    figure.legend(handles, labels, loc="outside lower center")
+    figure.legend(handles, labels, loc="outside lower center", title=report.shared_backbone)
     panels_height = row_count * PDF_PANEL_ASPECT * PDF_WIDTH / panels_per_row
-    legend_height = PDF_LEGEND_LINE_HEIGHT * len("\n".join(labels).splitlines())
+    legend_text = "\n".join([report.shared_backbone, *labels]).strip()
+    legend_height = PDF_LEGEND_LINE_HEIGHT * len(legend_text.splitlines())
     figure.set_size_inches(PDF_WIDTH, panels_height + PDF_AXIS_LABEL_HEIGHT + legend_height)
     save_figure(figure, path, format="pdf", metadata={"CreationDate": None})
 
@@ -136,14 +155,16 @@ def plot_accuracy_panels(
     for style_index, row in enumerate(report.rows):
         for column, axes in zip(columns, panels, strict=True):
             if cell_records := report.get_records(row, column):
-                line = plot_accuracy_curve(axes, cell_records, style_index)
+                line = plot_accuracy_curve(axes, cell_records, style_index, row.method.key)
                 label_curve(line, format_title(row), [report.compute_cell("final", row, column)])
                 handles[row, line.get_label()] = line
     return list(handles.values())
 
 
-def plot_accuracy_curve(axes: Axes, records: list[Record], style_index: int) -> Line2D:
+def plot_accuracy_curve(axes: Axes, records: list[Record], style_index: int, key: str) -> Line2D:
     """Plot the mean accuracy per phase of `records`, in a band of one standard deviation.
+
+    `style_index` selects the marker and the line style, and the method's `key` the color.
 
     Returns:
         The line of the means.
@@ -152,6 +173,7 @@ def plot_accuracy_curve(axes: Axes, records: list[Record], style_index: int) -> 
     accuracies = np.array([record.result["accuracies"] for record in records])  # (orders, phases)
     means = accuracies.mean(axis=0)
     style = make_line_style(style_index)
+    style["color"] = METHOD_COLORS.get(key, OTHER_COLORS(zlib.crc32(key.encode()) % OTHER_COLORS.N))
     style["markevery"] = math.ceil(len(class_counts) / MAX_MARKERS_PER_CURVE)
     if len(class_counts) == 1:  # Joint training is a single point.
         style |= {"linestyle": "", "markersize": 2 * rcParams["lines.markersize"]}

@@ -33,6 +33,8 @@ def format_dry_run(report: Report, schedule: Schedule) -> str:
         seconds = [estimate_wall_seconds(costs, options.workers, device) for device in device_types]
         grid.append([heading, "", *map(format_duration, seconds)])
     table_title = escape_control_characters(report.plan.table.title)
+    if report.shared_source:
+        table_title += f", {escape_control_characters(report.shared_source)}"
     title = f"{table_title}. Estimates may be off by a factor of 3."
     return "\n".join([title, describe_hardware(options, schedule), format_table(grid)])
 

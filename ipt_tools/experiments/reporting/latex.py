@@ -1,12 +1,15 @@
-"""A report as LaTeX to paste into a paper. Flags, paths and the paper's results are comments.
+"""A report as LaTeX to paste into a paper. Paths and the paper's results are only comments.
 
 Each dataset has one table with its two accuracies, and one with any other metrics.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 from ipt_tools.experiments.data.datasets import CUSTOM_DATASET
+from ipt_tools.experiments.options import NONSTANDARD_FLAGS
 from ipt_tools.experiments.orders import PODNET, Order, OrderFile
 from ipt_tools.experiments.plan import deduplicate
 from ipt_tools.experiments.reporting.captions import list_dataset_notes, list_notes
@@ -97,6 +100,8 @@ def format_caption(report: Report, columns: list[Column], metrics: list[str]) ->
     if dataset != CUSTOM_DATASET:
         title = format_dataset_title(dataset)
         sentences.append(escape_text(f"{title}."))
+    if report.shared_backbone:
+        sentences.append(escape_text(f"Backbone: {report.shared_backbone}."))
 
     if metrics == ACCURACY_METRICS:
         sentences.append(r"Average incremental accuracy (AIA) and final accuracy, in \%.")
@@ -108,6 +113,12 @@ def format_caption(report: Report, columns: list[Column], metrics: list[str]) ->
     for name, metadata in report.dataset_metadata:
         if name == dataset:
             sentences += map(escape_text, list_dataset_notes(dataset, title, metadata))
+
+    options = report.plan.options
+    weights_names = {backbone: Path(path).name for backbone, path in options.weights.items()}
+    if flags := replace(options, weights=weights_names).format_flags(NONSTANDARD_FLAGS):
+        settings = ", ".join(flag.removeprefix("--set ").removeprefix("--") for flag in flags)
+        sentences.append(escape_text(f"Non-standard settings: {settings}."))
 
     runs = [run for cell in product(report.rows, columns) for run in report.get_runs(*cell)]
     orders = deduplicate(run.order for run in runs if run.order != NO_ORDER)

@@ -124,27 +124,47 @@ class Report:
     # ---- Titles ----
 
     def format_row_title(self, row: Row) -> str:
-        """Return the method of `row` with its backbone, or with the embeddings files it read."""
-        if not row.backbone:
-            return row.method.title
-        sources = []
-        for column in self.columns:
-            for run in self.get_runs(row, column):
-                if run.data.path and not run.encoder:
-                    sources.append(self.format_embeddings_path(run.data.path))
-                else:
-                    sources.append(row.backbone)
-        return f"{row.method.title} ({', '.join(deduplicate(sources))})"
+        """The method of `row`, with its backbone or embeddings files unless all rows share them."""
+        source = self.describe_source(row)
+        return (
+            row.method.title if source == self.shared_source else f"{row.method.title} ({source})"
+        )
 
     def format_publication_title(self, row: Row) -> str:
-        """Return the title of `row` for a paper: its method and backbone, and no file name."""
+        """The title of `row` for a paper: no file name, and no backbone that all rows share."""
         title = row.method.title
         if row.method.is_built_in:
             title = title.removesuffix(OURS_SUFFIX)
+        backbone = self.get_backbone(row)
+        return title if backbone == self.shared_backbone else f"{title} ({backbone})"
+
+    @cached_property
+    def shared_source(self) -> str:
+        """The `describe_source` of all rows, or "" if they differ."""
+        sources = set(map(self.describe_source, self.rows))
+        return sources.pop() if len(sources) == 1 else ""
+
+    @cached_property
+    def shared_backbone(self) -> str:
+        """The `get_backbone` of all rows, or "" if they differ."""
+        backbones = set(map(self.get_backbone, self.rows))
+        return backbones.pop() if len(backbones) == 1 else ""
+
+    def describe_source(self, row: Row) -> str:
+        """Name the backbone of `row`, or the --embeddings files that replace it."""
+        sources = []
+        for column in self.columns:
+            for run in self.get_runs(row, column):
+                if row.backbone and run.data.path and not run.encoder:
+                    sources.append(self.format_embeddings_path(run.data.path))
+                else:
+                    sources.append(row.backbone)
+        return ", ".join(deduplicate(sources))
+
+    def get_backbone(self, row: Row) -> str:
+        """The backbone of `row`, or "" if its embeddings cannot have come from that backbone."""
         records = [record for column in self.columns for record in self.get_records(row, column)]
-        if not row.backbone or any(has_dimension_mismatch(row, record) for record in records):
-            return title
-        return f"{title} ({row.backbone})"
+        return "" if any(has_dimension_mismatch(row, r) for r in records) else row.backbone
 
     def format_embeddings_path(self, path: Path) -> str:
         """Return the file name of `path`, or all of it if two --embeddings files have that name."""

@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 
 import ipt
 import run_experiments
-from ipt_tools import cli
-from ipt_tools.tests.helpers import make_cifar100, make_clip, skip_checksums
+from ipt_tools import FastBackbone, cli
+from ipt_tools.tests.helpers import make_cifar100, skip_checksums
+from test_ipt import make_clip
 
 ORIGINAL_SAVEFIG = Figure.savefig
 SLOWEST_MODULE = "test_plus_photos.py"
@@ -40,7 +41,13 @@ def tiny_weights(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_backbone(tiny_weights):
     """The tiny CLIP on the CPU, in float32. Its embeddings have 16 dimensions, its tokens 32."""
-    return ipt.Backbone("tiny", tiny_weights, device="cpu", precision=torch.float32)
+    return FastBackbone("tiny", tiny_weights, device="cpu", precision=torch.float32)
+
+
+@pytest.fixture(scope="session", params=[ipt.Backbone, FastBackbone])
+def any_backbone(request, tiny_weights):
+    """As `tiny_backbone`, once of each class."""
+    return request.param("tiny", tiny_weights, device="cpu", precision=torch.float32)
 
 
 # ---- The `ipt` command ----

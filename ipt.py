@@ -17,7 +17,7 @@ not the authors' code. It needs Python 3.15, torch, numpy and scikit-learn; for 
 The paper is parts 1 to 6: Config, Equations, Prototypes, Prompts, IPT and Evaluation. Start at
 `IPT.learn`. Parts 7 to 11 only support it: Backbone, Images, Files, Inputs and Training. "Section"
 and "Eq." refer to the paper. D1 to D14 are our decisions where it is silent or inconsistent: each
-stands beside the code that it governs. Names outside `__all__` are private to this file.
+stands beside the code that it governs. `__all__` lists the supported names.
 
 Shapes  N samples, B in a batch, D embedding dimension, W token width, C classes seen, K of them
         new, E example prototypes per class (the paper's N_e).
@@ -34,20 +34,16 @@ Losses  CES  cross-entropy of the samples, among the new category prototypes
 import copy
 import hashlib
 import io
-import logging
 import math
 import os
-import re
-import sys
 import threading
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
-from functools import cached_property, lru_cache, partial
-from itertools import batched, groupby, product, repeat
+from functools import cached_property
+from itertools import batched, repeat
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol
 
@@ -62,15 +58,13 @@ from torch.utils.data import DataLoader, Dataset
 
 # These are slow to import, and embeddings need neither open_clip nor Pillow.
 lazy import open_clip
-lazy from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 lazy from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 lazy from PIL.Image import Image as PILImage
 lazy from sklearn.cluster import KMeans
 lazy from sklearn.utils import check_array
 lazy from threadpoolctl import threadpool_limits
 
-__all__ = [  # noqa: RUF022
-    # The method and its evaluation
+__all__ = [
     "IPT",
     "Backbone",
     "Config",
@@ -83,58 +77,17 @@ __all__ = [  # noqa: RUF022
     "average_similarity_loss",
     "category_drift_rate",
     "class_order",
+    "clip_gradient",
+    "compute_epoch_size",
     "evaluate",
     "example_classification_loss",
     "load_image",
     "maximum_similarity_loss",
+    "prototype_losses",
     "sample_classification_loss",
+    "sample_epoch_indices",
     "similarity",
     "split_classes",
-    # For a resumable evaluation, and an estimate of its cost
-    "PhaseRecord",
-    "compute_epoch_size",
-    "compute_metrics",
-    "iterate_phases",
-    # For other learners: inputs
-    "Learner",
-    "are_images",
-    "check_number",
-    "check_phase",
-    "embed_inputs",
-    "get_class_index",
-    "normalize_embeddings",
-    "require",
-    "select_indices",
-    "select_text_embeddings",
-    "to_indexable",
-    "to_python_labels",
-    # For other learners: torch and the backbone
-    "concatenate_batches",
-    "limit_threads",
-    "resolve_clip_kwargs",
-    "resolve_device",
-    "resolve_precision",
-    "run_vit_body",
-    "run_vit_head",
-    "run_vit_last_block",
-    "use_default_torch_modes",
-    # For other learners: files
-    "open_image",
-    "read_model",
-    "read_model_file",
-    "restore_backbone",
-    "write_atomically",
-    "write_model",
-    # Type aliases
-    "Device",
-    "Embeddings",
-    "File",
-    "Inputs",
-    "Label",
-    "Labels",
-    "Pixels",
-    "Progress",
-    "Text",
 ]
 
 # A pandas frame or column is accepted wherever an array is.
@@ -157,10 +110,6 @@ class Config:
     """The hyperparameters. An ablation changes one field.
 
     Each field names its source: a section of the paper, one of our decisions, or L2P.
-
-    Raises:
-        TypeError: A field has the wrong type. numpy scalars are rejected: a file cannot hold them.
-        ValueError: A field is out of range.
     """
 
     # The prototypes
@@ -203,7 +152,7 @@ class Config:
 
 
 def similarity(vectors: Tensor, prototypes: Tensor) -> Tensor:
-    """Eq. (3): return the cosines (B, C) between `vectors` (B, D) and `prototypes` (C, D).
+    """Eq. (3): how alike `vectors` (B, D) and `prototypes` (C, D) are, as cosines (B, C).
 
     Section 4.1 chooses the cosine. Leading dimensions are batch dimensions, as in `torch.matmul`.
     """
@@ -215,13 +164,9 @@ def similarity(vectors: Tensor, prototypes: Tensor) -> Tensor:
 
 
 def sample_classification_loss(x: Tensor, y: Tensor, categories: Tensor, scale: float) -> Tensor:
-    """Eqs. (4) and (5): return L_CES (B,), with the minus sign that Eq. (5) lacks.
+    """L_CES (B,): each sample `x` must be classified as `y` among the new `categories` (K, D).
 
-    Args:
-        x: The samples' embeddings (B, D).
-        y: Their classes (B,), as indices into `categories`.
-        categories: The category prototypes (K, D) of the new classes alone.
-        scale: The logit scale.
+    This is the cross-entropy of Eqs. (4) and (5). As printed, Eq. (5) lacks its minus sign.
     """
     # D1: The paper gives no temperature, and a softmax of bare cosines is nearly uniform. So they
     # are scaled, by 100 as in CLIP.
@@ -230,7 +175,7 @@ def sample_classification_loss(x: Tensor, y: Tensor, categories: Tensor, scale: 
 
 
 def compute_own_class_cosines(x: Tensor, y: Tensor, examples: Tensor) -> Tensor:
-    """Return the cosines (B, E) between `x` (B, D) and the `examples` (K, E, D) of class `y`."""
+    """The cosines (B, E) between each sample `x` and the `examples` (K, E, D) of its class `y`."""
     # index_select equals examples[y], but its gradient is deterministic on a CPU.
     own_examples = examples.index_select(0, y)  # (B, E, D)
     cosines = similarity(own_examples, x.unsqueeze(1))  # (B, E, 1); this operand order is faster
@@ -238,12 +183,9 @@ def compute_own_class_cosines(x: Tensor, y: Tensor, examples: Tensor) -> Tensor:
 
 
 def maximum_similarity_loss(x: Tensor, y: Tensor, examples: Tensor) -> Tensor:
-    """Eq. (6): return L_MS (B,). Each sample attracts the nearest example prototype of its class.
+    """L_MS (B,): each sample `x` attracts the nearest of the `examples` of its class `y`.
 
-    Args:
-        x: The samples' embeddings (B, D).
-        y: Their classes (B,), as indices into `examples`.
-        examples: The example prototypes (K, E, D) of the new classes.
+    This is Eq. (6). It spreads a class's example prototypes over the class, as k-means would.
     """
     cosines = compute_own_class_cosines(x, y, examples)  # (B, E)
     # On a tie, `max` updates one prototype. `amax` would update all, and repeats (D8) stay equal.
@@ -251,7 +193,7 @@ def maximum_similarity_loss(x: Tensor, y: Tensor, examples: Tensor) -> Tensor:
 
 
 def average_similarity_loss(x: Tensor, y: Tensor, examples: Tensor) -> Tensor:
-    """Eq. (10): return L_AS (B,). This ablation of Eq. (6) attracts all `examples` of class `y`."""
+    """L_AS (B,): each sample `x` attracts all `examples` of its class `y`. Eq. (10) ablates (6)."""
     cosines = compute_own_class_cosines(x, y, examples)  # (B, E)
     return 1 - cosines.mean(dim=1)
 
@@ -259,15 +201,10 @@ def average_similarity_loss(x: Tensor, y: Tensor, examples: Tensor) -> Tensor:
 def example_classification_loss(
     examples: Tensor, y: Tensor, categories: Tensor, scale: float
 ) -> Tensor:
-    """Eqs. (7) and (8): return L_CEP (B,), which has the form of Eq. (5).
+    """L_CEP (B,): each of `examples` (B, D) must be classified as `y` among all `categories`.
 
-    Only this loss sets old classes against new ones, so only it can stop semantic drift.
-
-    Args:
-        examples: Example prototypes (B, D).
-        y: Their classes (B,), as indices into `categories`.
-        categories: The category prototypes (C, D) of all classes seen.
-        scale: The logit scale (D1).
+    This is Eqs. (7) and (8). Only this loss sets old classes against new ones, so only it can stop
+    semantic drift.
     """
     logits = scale * similarity(examples, categories)  # (B, C)
     return F.cross_entropy(logits, y, reduction="none")
@@ -276,7 +213,7 @@ def example_classification_loss(
 def sampled_example_loss(
     examples: Tensor, first_class: int, categories: Tensor, config: Config, rng: torch.Generator
 ) -> Tensor:
-    """Return an unbiased estimate of what a group of G classes adds to the mean of Eq. (7).
+    """What a group of G classes adds to the mean of Eq. (7), estimated without bias.
 
     `examples` (G, E, D) belong to the rows of `categories` (C, D) from `first_class` on.
     """
@@ -304,7 +241,7 @@ def prototype_losses(
     config: Config,
     rng: torch.Generator,
 ) -> dict[str, Tensor]:
-    """Return the terms of Eq. (1), L_CES + L_CEP + L_MS, on the batch `x` (B, D), by name.
+    """Eq. (1): the terms L_CES, L_CEP and L_MS by name, whose sum trains the prototypes.
 
     `categories` (C, D) has the old classes and then the new, but `y` = 0 is the first new class.
     `old_examples` is (C - K, E, D), and `new_examples` is (K, E, D).
@@ -360,7 +297,7 @@ class Phase:
 def initialize_prototypes(
     previous: PrototypeBank | None, phase: Phase, config: Config
 ) -> PrototypeBank:
-    """Stage 1 (section 3.3): return the `previous` bank plus untrained prototypes for `phase`."""
+    """Stage 1 (section 3.3): extend the `previous` bank with untrained prototypes for `phase`."""
     means = []
     examples = []
     for k in range(len(phase.classes)):
@@ -384,7 +321,7 @@ def initialize_prototypes(
 
 
 def initialize_examples(samples: Tensor, config: Config, rng: torch.Generator) -> Tensor:
-    """Section 3.5: return the example prototypes (E, D) for one class's `samples` (N, D)."""
+    """Section 3.5: a class's example prototypes (E, D) start as cluster centers of `samples`."""
     shape = (config.examples_per_class, samples.shape[1])
     if config.examples_per_class == 0:
         return samples.new_empty(shape)
@@ -394,7 +331,7 @@ def initialize_examples(samples: Tensor, config: Config, rng: torch.Generator) -
 
 
 def compute_kmeans_centers(samples: Tensor, count: int, seed: int) -> Tensor:
-    """Return `count` L2-normalized k-means centers (count, D) of `samples` (N, D)."""
+    """Cluster `samples` (N, D) into L2-normalized centers (count, D)."""
     cluster_count = min(count, len(samples))
     kmeans = KMeans(cluster_count, n_init=1, random_state=seed % SEED_MODULUS)
     # k-means is reproducible only on one thread. It warns of duplicate samples, which do no harm.
@@ -409,7 +346,7 @@ def compute_kmeans_centers(samples: Tensor, count: int, seed: int) -> Tensor:
 def train_prototypes(
     bank: PrototypeBank, phase: Phase, config: Config, log: LossLog
 ) -> PrototypeBank:
-    """Stage 2 (section 3.3): return `bank` after minimizing Eq. (1) on `phase`, as 4.1 sets out."""
+    """Stage 2 (section 3.3): minimize Eq. (1) on `phase`, with the optimizer of section 4.1."""
     old_count = len(bank.classes) - len(phase.classes)
     # D3: Prototypes are stored L2-normalized, and train from the norm `config.length`. A cosine
     # ignores the norm, but SGD does not: the same step turns a short vector further.
@@ -429,7 +366,8 @@ def train_prototypes(
     epoch_size = compute_epoch_size(len(phase.x), old_count, config)
 
     for epoch in range(1, config.epochs + 1):
-        for batch in sample_epoch_indices(phase, epoch_size).split(config.batch_size):
+        indices = sample_epoch_indices(len(phase.x), epoch_size, phase.rng)
+        for batch in indices.split(config.batch_size):
             x = phase.x[batch]
             y = phase.y[batch]
             categories = torch.cat([old_categories, new_categories])
@@ -452,7 +390,7 @@ def train_prototypes(
 
 
 def compute_epoch_size(sample_count: int, old_class_count: int, config: Config) -> int:
-    """Return the number of samples in an epoch of stage 2: `sample_count`, or more if it is low."""
+    """The number of samples in an epoch of stage 2: `sample_count`, or more if that is low."""
     if not config.repeat_small_phases:
         return sample_count
     # D13: A small phase repeats its samples, or it would have too few steps to move the old
@@ -461,13 +399,11 @@ def compute_epoch_size(sample_count: int, old_class_count: int, config: Config) 
     return max(sample_count, old_class_count * config.examples_per_class)
 
 
-def sample_epoch_indices(phase: Phase, epoch_size: int) -> Tensor:
-    """Return `epoch_size` indices into `phase.x`, from consecutive random permutations."""
-    sample_count = len(phase.x)
+def sample_epoch_indices(sample_count: int, epoch_size: int, rng: torch.Generator) -> Tensor:
+    """Shuffle the indices below `sample_count`, as often as it takes to fill `epoch_size`."""
     permutations = []
     for _ in range(math.ceil(epoch_size / sample_count)):
-        permutation = torch.randperm(sample_count, generator=phase.rng, device=phase.x.device)
-        permutations.append(permutation)
+        permutations.append(torch.randperm(sample_count, generator=rng, device=rng.device))
     return torch.cat(permutations)[:epoch_size]
 
 
@@ -486,19 +422,23 @@ def clip_gradient(parameters: Sequence[Tensor], min_norm: float, max_norm: float
 # ---- 4 Prompts -----------------------------------------------------------------------------------
 
 KEY_NORM = 50  # Adam's steps have a fixed size, so a long key turns slowly.
-CUSTOM_TUNER_LEARNING_RATE = 0.001  # Adam's default, for any tuner but a `PromptPool`.
+DEFAULT_TUNER_LEARNING_RATE = 0.001  # Adam's default
+TUNER_HINT = (
+    "Stage 3 trains a copy of the tuner, and the backbone must stay untuned. So a tuner must own "
+    "its layers, and attach any hooks only during forward: see the LoRA recipe in docs/method.md"
+)
 
 
 class Tuner(Protocol):
-    """The additional parameters, gamma (section 3.3): any `nn.Module` with this call signature."""
+    """The additional parameters, gamma (section 3.3): any `nn.Module` with this call signature.
+
+    It may also have a `learning_rate`.
+    """
 
     def __call__(self, backbone: Any, pixels: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the tuned embeddings Phi(x, theta, gamma) (B, D), and the tuner's own loss (B,).
+        """Compute the tuned embeddings Phi(x, theta, gamma) (B, D), and the tuner's own loss (B,).
 
-        Args:
-            backbone: The model's `Backbone`, or None if it has none.
-            pixels: The images (B, 3, height, width), or None if the model has no backbone.
-            x: Their untuned embeddings (B, D).
+        `x` has the untuned embeddings of `pixels`. Without a `backbone`, `pixels` is None too.
         """
 
     def __getattr__(self, name: str) -> Any:
@@ -523,6 +463,7 @@ class PromptPool(nn.Module):
         self.prompts = nn.Parameter(prompts)
         self.keys = nn.Parameter(prompts.new_zeros(config.pool_size, embedding_dim))
         self.config = config
+        self.learning_rate = config.prompt_rate
 
     @torch.no_grad()
     def initialize_keys(self, x: Tensor) -> None:
@@ -534,7 +475,7 @@ class PromptPool(nn.Module):
             self.keys.copy_(KEY_NORM * centers)
 
     def forward(self, backbone: Backbone, pixels: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the tuned embeddings (B, D) of `pixels` and the key loss (B,), as `Tuner` does."""
+        """Encode `pixels` with the prompts that `x` selects, and give the key loss (B,) too."""
         # Each image selects P prompts.
         cosines, indices = similarity(x, self.keys).topk(self.config.prompts_per_image)  # (B, P)
         prompts = self.prompts.index_select(0, indices.flatten())  # (B * P, prompt_length, W)
@@ -557,46 +498,48 @@ def train_tuner(
     config: Config,
     log: LossLog,
 ) -> Tuner:
-    """Stage 3 (section 3.3): return a copy of the `previous` tuner, trained on Eq. (2).
+    """Stage 3 (section 3.3): minimize Eq. (2) over a copy of the `previous` tuner.
 
     The prototypes of `bank` are frozen, so of Eq. (2)'s four terms only L_PAT has a gradient. L_PAT
     (section 3.4) is the sum of "PAT", which is Eq. (5) on the tuned embeddings, and "tuner", the
     tuner's own loss. `inputs` are the images of `phase`, and are read only with a `backbone`.
     """
+    frozen = set(backbone.clip.parameters()) if backbone else set()
+    is_shared = any(p.requires_grad and p in frozen for p in previous.parameters())
+    require(not is_shared, f"the tuner trains parameters of the backbone. {TUNER_HINT}")
     tuner = copy.deepcopy(previous)
-    tuner.to(phase.x.device)
-    tuner.train(True)
-    learning_rate = CUSTOM_TUNER_LEARNING_RATE
-    if isinstance(tuner, PromptPool):
+    tuner.to(phase.x.device).train()
+    if hasattr(tuner, "initialize_keys"):
         tuner.initialize_keys(phase.x)
-        learning_rate = config.prompt_rate
     # D14: The paper names only SGD, which hardly moves prompts. Like L2P, we use Adam, with no
     # schedule, weight decay or clipping.
-    adam = Adam(tuner.parameters(), learning_rate)
+    parameters = [parameter for parameter in tuner.parameters() if parameter.requires_grad]
+    adam = Adam(parameters, getattr(tuner, "learning_rate", DEFAULT_TUNER_LEARNING_RATE))
     new_categories = bank.categories[-len(phase.classes) :]
 
     for epoch in range(1, config.prompt_epochs + 1):
-        indices = sample_epoch_indices(phase, len(phase.x))
+        indices = sample_epoch_indices(len(phase.x), len(phase.x), phase.rng)
         pixel_batches = load_tuner_pixels(backbone, inputs, indices.tolist(), config.batch_size)
         for batch, pixels in zip(indices.split(config.batch_size), pixel_batches, strict=True):
             tuned, tuner_loss = tuner(backbone, pixels, phase.x[batch])
             loss = sample_classification_loss(tuned, phase.y[batch], new_categories, config.scale)
             losses = {"PAT": loss.mean(), "tuner": tuner_loss.mean()}
             total_loss = losses["PAT"] + losses["tuner"]
-            total_loss.backward()
+            if total_loss.requires_grad:
+                total_loss.backward(inputs=parameters)
+            has_gradient = any(parameter.grad is not None for parameter in parameters)
+            require(has_gradient, f"no parameter of the tuner gets a gradient. {TUNER_HINT}")
             adam.step()
             adam.zero_grad()
             log.add_step(losses)
         log.end_epoch(epoch, config.prompt_epochs)
-
-    tuner.train(False)
     return tuner
 
 
 def load_tuner_pixels(
     backbone: Backbone | None, inputs: Inputs, indices: Sequence[int], batch_size: int
 ) -> Iterator[Tensor | None]:
-    """Return the pixel batches of `inputs` at `indices`. Without a `backbone`, each is None."""
+    """Load the `inputs` at `indices` in batches. Without a `backbone`, each batch is None."""
     if backbone is None:
         return repeat(None, math.ceil(len(indices) / batch_size))
     return backbone.batches(select_indices(inputs, indices), batch_size)
@@ -604,72 +547,16 @@ def load_tuner_pixels(
 
 # ---- 5 IPT ---------------------------------------------------------------------------------------
 
-
-class Learner(ABC):
-    """The base class of class-incremental learners.
-
-    A subclass defines `learn(inputs, labels)`, `classes`, and `_scores` or `scores`.
-
-    Args:
-        backbone: The learner's encoder, if it has one.
-        device: By default the backbone's, or else a CUDA GPU if there is one.
-        progress: Called with the name of a stage, its completed steps and its total steps.
-    """
-
-    def __init__(
-        self,
-        backbone: Backbone | None = None,
-        *,
-        device: Device = None,
-        progress: Progress | None = None,
-    ) -> None:
-        self.device = resolve_device(device, backbone)
-        self.progress = progress
-
-    @property
-    @abstractmethod
-    def classes(self) -> list[Label]:
-        """The labels learned so far, in the order of the columns of `scores`."""
-
-    def _scores(self, inputs: Inputs, *args: Any, **options: Any) -> Tensor:
-        """Return `scores`, given at least one input and one learned class."""
-        raise NotImplementedError(f"{type(self).__name__} must define _scores or scores")
-
-    def scores(self, inputs: Inputs, **options: Any) -> Tensor:
-        """Return the scores (N, C) of `inputs` for each of `classes`, in float32 on the CPU.
-
-        Raises:
-            ValueError: No class has been learned, or `inputs` are invalid.
-        """
-        require(self.classes, NOT_FITTED_MESSAGE)
-        with use_default_torch_modes():
-            if len(to_indexable(inputs)) == 0:
-                return torch.empty(0, len(self.classes))
-            return self._scores(inputs, **options).float().cpu()
-
-    def predict(self, inputs: Inputs, **options: Any) -> list[Label]:
-        """Return the label with the highest score for each of `inputs`."""
-        best_indices = self.scores(inputs, **options).argmax(dim=1)
-        classes = self.classes
-        return [classes[index] for index in best_indices.tolist()]
+MIN_PARALLEL_WORK = 5_000_000  # multiplications for a batch's cosines: 300 classes of ViT-B
 
 
-class IPT(Learner):
+class IPT:
     """Learns classes phase by phase, and predicts the class of the nearest category prototype.
 
-    Inputs are embeddings (N, D) from any encoder or, with a backbone, paths or PIL images. If you
+    Inputs are embeddings (N, D) from any encoder or, with a `backbone`, paths or PIL images. If you
     already have those images' embeddings, pass them to `learn`, `scores` or `predict` as
-    `embeddings=`. Then only a tuner runs the backbone.
-
-    Args:
-        config: The hyperparameters; by default the paper's.
-        backbone: The frozen encoder, which images and prompts need.
-        device: By default the backbone's, or else a CUDA GPU if there is one.
-        progress: Called with the name of a stage, its completed steps and its total steps.
-
-    Raises:
-        TypeError: `config` or `backbone` has the wrong type.
-        ValueError: `device` is unusable, or `config.prompts` is set with no backbone on it.
+    `embeddings=`. Then only a tuner runs the backbone. The default `device` is the backbone's, or
+    else a CUDA GPU if there is one.
     """
 
     def __init__(
@@ -685,7 +572,8 @@ class IPT(Learner):
                 f"config must be a {__name__}.Config or None, got {type(config).__name__}. To "
                 f"choose a model, pass backbone=Backbone('ViT-B-16'). {OWN_ENCODER_HINT}"
             )
-        super().__init__(backbone, device=device, progress=progress)
+        self.device = resolve_device(device, backbone)
+        self.progress = progress
         self.config = config or Config()
         self.backbone = backbone
         self.bank: PrototypeBank | None = None
@@ -707,42 +595,43 @@ class IPT(Learner):
     ) -> None:
         """Learn one phase of new classes, in the three stages of section 3.3.
 
-        Args:
-            inputs: Images or embeddings.
-            labels: One per input, all int or all str.
-            text: Maps each new label to its name's text embedding. Pass it in all phases or none.
-            embeddings: The embeddings of `inputs`, if those are images and already encoded.
-
-        Raises:
-            ValueError: A label was learned before, an argument is invalid, or training diverged.
+        `labels` are all int or all str. `text` maps each new label to the text embedding of its
+        name: pass it in all phases or in none.
         """
         phase = self._make_phase(inputs, labels, text, embeddings)
+        config = self.config
         log = LossLog(self.progress)
-        tuner = self.tuner
         with use_default_torch_modes():  # A caller's no_grad or autocast does not apply.
-            bank = initialize_prototypes(self.bank, phase, self.config)  # stage 1
-            with limit_threads(choose_thread_count(bank, self.config)):
-                bank = train_prototypes(bank, phase, self.config, log)  # stage 2
-            if tuner is not None:  # stage 3
-                tuner = train_tuner(tuner, self.backbone, inputs, bank, phase, self.config, log)
+            bank = initialize_prototypes(self.bank, phase, config)  # stage 1
+            # More threads gain little on a small step, and all wait for any whose core is busy.
+            is_small = config.batch_size * bank.categories.numel() < MIN_PARALLEL_WORK
+            with limit_threads(1 if is_small else torch.get_num_threads()):
+                bank = train_prototypes(bank, phase, config, log)  # stage 2
+            if self.tuner is not None:  # stage 3
+                with seed_global_generator(phase.rng.initial_seed() + 1, self.device):
+                    tuner = train_tuner(self.tuner, self.backbone, inputs, bank, phase, config, log)
+                load_tuner_state(self.tuner, tuner.state_dict(), self.device)
 
-        # The model changes only here, so an error or an interrupt above leaves it as it was.
+        # The model changes only after training, so an error or an interrupt leaves it as it was.
         self.bank = bank
-        self.tuner = tuner
         self.losses = log.epoch_losses
 
-    @torch.no_grad()
-    def _scores(self, inputs: Inputs, *, embeddings: Embeddings | None = None) -> Tensor:
-        """Inference (section 3.3): return the cosines (N, C) of `inputs` to the categories."""
-        x = self._embed_inputs(inputs, embeddings)
-        return similarity(self._apply_tuner(inputs, x), self._get_bank().categories)
+    def scores(self, inputs: Inputs, *, embeddings: Embeddings | None = None) -> Tensor:
+        """Inference (section 3.3): the cosines (N, C) of `inputs` to `classes`, on the CPU."""
+        categories = self._get_bank().categories
+        with use_default_torch_modes(), torch.no_grad():
+            if len(to_indexable(inputs)) == 0:
+                return torch.empty(0, len(categories))
+            x = self._embed_inputs(inputs, embeddings)
+            return similarity(self._apply_tuner(inputs, x), categories).cpu()
+
+    def predict(self, inputs: Inputs, *, embeddings: Embeddings | None = None) -> list[Label]:
+        """Label each of `inputs` with the class of its nearest category prototype."""
+        best_indices = self.scores(inputs, embeddings=embeddings).argmax(dim=1)
+        return [self._get_bank().classes[index] for index in best_indices.tolist()]
 
     def head(self) -> Head:
-        """Return a module from embeddings to `scores`. It is a copy, which `learn` does not update.
-
-        Raises:
-            ValueError: No class has been learned, or a tuner reads the backbone's pixels.
-        """
+        """Copy the classifier into a module from embeddings to `scores`, unchanged by `learn`."""
         if self.tuner is not None and self.backbone is not None:
             raise ValueError("the tuner needs pixels, but a head gets only embeddings: use scores")
         return Head(self._get_bank().categories, self.tuner)
@@ -765,7 +654,7 @@ class IPT(Learner):
     def _make_phase(
         self, inputs: Inputs, labels: Labels, text: Text | None, embeddings: Embeddings | None
     ) -> Phase:
-        """Return the arguments of `learn`, validated and as tensors on the model's device."""
+        """Validate the arguments of `learn`, and convert them to tensors on the model's device."""
         if self.bank and self.bank.from_names != (text is not None):  # D2
             raise ValueError("pass text in every phase or in none")
         new_classes, y = check_phase(self.classes, inputs, labels)
@@ -780,7 +669,7 @@ class IPT(Learner):
         return Phase(new_classes, x, y.to(self.device), new_text, rng)
 
     def _embed_inputs(self, inputs: Inputs, embeddings: Embeddings | None) -> Tensor:
-        """Return the L2-normalized untuned embeddings (N, D) of `inputs`, Phi(x, theta)."""
+        """Phi(x, theta): the L2-normalized untuned embeddings (N, D) of `inputs`."""
         if self.tuner is not None and self.backbone is not None and not are_images(inputs):
             raise ValueError("with a tuner and a backbone, inputs must be images, got embeddings")
         embedding_dim = self.bank.categories.shape[1] if self.bank else None
@@ -788,7 +677,7 @@ class IPT(Learner):
         return x.to(self.device)
 
     def _apply_tuner(self, inputs: Inputs, x: Tensor) -> Tensor:
-        """Return the tuned embeddings (N, D) of `inputs`, Phi(x, theta, gamma), or else `x`."""
+        """Phi(x, theta, gamma): the tuned embeddings (N, D) of `inputs`, or `x` if untuned."""
         if self.tuner is None:
             return x
         batch_size = self.config.batch_size
@@ -830,10 +719,10 @@ class IPT(Learner):
         self.bank = remaining if indices else None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the bank and the tuner's state, as tensors and plain values."""
+        """A snapshot of the bank and the tuner's state, as tensors and plain values."""
         return {
             "bank": None if self.bank is None else asdict(self.bank),
-            "tuner": None if self.tuner is None else self.tuner.state_dict(),
+            "tuner": None if self.tuner is None else copy.deepcopy(self.tuner.state_dict()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -845,18 +734,12 @@ class IPT(Learner):
             require(state["tuner"] is None, "the state has a tuner: set model.tuner first")
         else:
             require(state["tuner"] is not None, "the state has no tuner: use a model without one")
-            self.tuner.load_state_dict(state["tuner"])
-            self.tuner.to(self.device)
-            self.tuner.train(False)
+            copy.deepcopy(self.tuner).load_state_dict(state["tuner"])  # A mismatch raises here.
+            load_tuner_state(self.tuner, state["tuner"], self.device)
         self.bank = bank
 
     def save(self, path: File) -> None:
-        """Write the model to `path` atomically. The file names the backbone, without its weights.
-
-        Raises:
-            ValueError: The model has a custom tuner, or `notes` holds other than plain values.
-            OSError: `path` cannot be written.
-        """
+        """Write the model to `path` atomically. The file names the backbone, but has no weights."""
         has_prompt_pool = self.config.prompts and isinstance(self.tuner, PromptPool)
         if self.tuner is not None and not has_prompt_pool:
             raise ValueError("load cannot rebuild a custom tuner: save state_dict() instead")
@@ -874,11 +757,7 @@ class IPT(Learner):
         device: Device = None,
         progress: Progress | None = None,
     ) -> IPT:
-        """Return the model saved at `path`. Pass `backbone` if its weights have moved.
-
-        Raises:
-            ValueError: The file is damaged, has a newer format, or needs another backbone.
-        """
+        """Open the model saved at `path`. Pass `backbone` if its weights have moved."""
         state, backbone = read_model(path, "IPT", backbone, device)
         model = cls(restore_config(state["config"]), backbone, device=device, progress=progress)
         model.load_state_dict(state)
@@ -893,11 +772,12 @@ class Head(nn.Module):
 
     def __init__(self, categories: Tensor, tuner: Tuner | None = None) -> None:
         super().__init__()
-        self.register_buffer("categories", categories.clone())
-        self.tuner = copy.deepcopy(tuner)
+        with torch.inference_mode(False):  # Copies made in that mode could not be trained through.
+            self.register_buffer("categories", categories.clone())
+            self.tuner = copy.deepcopy(tuner)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """Return the cosines (B, C) of `embeddings` (B, D) to the category prototypes."""
+        """The cosines (B, C) of `embeddings` (B, D) to the category prototypes."""
         x = embeddings.to(self.categories.dtype)
         if self.tuner is not None:
             x, _ = self.tuner(None, None, F.normalize(x, dim=-1))
@@ -907,6 +787,15 @@ class Head(nn.Module):
 # ---- 6 Evaluation --------------------------------------------------------------------------------
 
 ICARL_SEED = 1993  # of the class order that iCaRL, UCIR and PyCIL use
+
+
+class IncrementalModel(Protocol):
+    """What `evaluate` needs of a model. It passes `text` and `embeddings` only if it has them."""
+
+    @property
+    def classes(self) -> Sequence[Label]: ...
+    def learn(self, inputs: Any, labels: Any, /, *args: Any, **kwargs: Any) -> object: ...
+    def scores(self, inputs: Any, /, *args: Any, **kwargs: Any) -> Array: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -920,7 +809,7 @@ class Split:
     def select_classes(
         self, classes: Iterable[Label]
     ) -> tuple[Inputs, list[Label], dict[str, Any]]:
-        """Return the inputs and labels of `classes`, and keyword arguments to pass with them."""
+        """Select the inputs and labels of `classes`, and keyword arguments to pass with them."""
         selected = set(classes)
         labels = to_python_labels(self.labels, self.inputs)
         indices = [index for index, label in enumerate(labels) if label in selected]
@@ -966,23 +855,17 @@ class Result:
 
 
 def class_order(classes: Iterable[Label], seed: int = ICARL_SEED) -> list[Label]:
-    """Return the distinct labels of `classes`, sorted and then shuffled with `seed`."""
+    """Sort the distinct labels of `classes`, and then shuffle them with `seed`."""
     sorted_classes = sorted(set(to_python_labels(list(classes))))
     permutation = np.random.RandomState(seed).permutation(len(sorted_classes))
     return [sorted_classes[index] for index in permutation]
 
 
 def split_classes(order: Labels, protocol: str, phases: int) -> list[list[Label]]:
-    """Return the classes of each phase, under one of the two protocols of section 4.1.
+    """Divide the classes of `order` into phases, under a `protocol` of section 4.1.
 
-    Args:
-        order: The class order.
-        protocol: "PNI" (no initialization) has only the equal phases. "PHI" (half initialization)
-            has one more phase before them, with half of the classes.
-        phases: The number of equal phases.
-
-    Raises:
-        ValueError: `protocol` is unknown, or some phase would be empty.
+    "PNI" (no initialization) has `phases` equal phases. "PHI" (half initialization) has one more
+    phase before them, with half of the classes.
     """
     require(protocol in ("PHI", "PNI"), f"protocol must be 'PHI' or 'PNI', got {protocol!r}")
     classes = to_python_labels(order)
@@ -1002,34 +885,28 @@ def split_classes(order: Labels, protocol: str, phases: int) -> list[list[Label]
 
 
 def evaluate(
-    model: Any, train: Split, test: Split, phases: Iterable[Labels], *, text: Text | None = None
+    model: IncrementalModel,
+    train: Split,
+    test: Split,
+    phases: Iterable[Labels],
+    *,
+    text: Text | None = None,
 ) -> Result:
-    """Section 3.1: train `model` on each phase in turn, test it after each, and return the metrics.
-
-    Args:
-        model: An untrained `Learner`, or any object with its `learn`, `scores` and `classes`.
-        train: The training data. Its `embeddings`, if any, are passed to `learn` by that keyword.
-        test: The test data. Its `embeddings`, if any, are passed to `scores` by that keyword.
-        phases: The classes of each phase, as `split_classes` returns them.
-        text: If given, it is passed to `learn` by that keyword.
-
-    Raises:
-        ValueError: `model` is not new, `phases` do not fit the data, or a score is NaN.
-    """
+    """Section 3.1: train a new `model` on the classes of each of `phases`, and test after each."""
     require(not model.classes, f"model must be untrained, but has {len(model.classes)} classes")
     records = list(iterate_phases(model, train, test, phases, text))
     return compute_metrics(records, getattr(model, "nbytes", None))
 
 
 def iterate_phases(
-    model: Any,
+    model: IncrementalModel,
     train: Split,
     test: Split,
     phases: Iterable[Labels],
     text: Text | None = None,
     start: int = 0,
 ) -> Iterator[PhaseRecord]:
-    """Yield the record of each phase of `evaluate`, for a `model` past `start` phases."""
+    """Run the phases of `evaluate` from the index `start` on, and yield each one's record."""
     phase_classes = check_protocol(train, test, phases)
     for t in range(start, len(phase_classes)):
         inputs, labels, kwargs = train.select_classes(phase_classes[t])
@@ -1039,8 +916,10 @@ def iterate_phases(
         yield record_predictions(model, test, phase_classes[: t + 1])
 
 
-def record_predictions(model: Any, test: Split, phases: list[list[Label]]) -> PhaseRecord:
-    """Return the task-agnostic predictions of `model` for the `test` samples of all `phases`."""
+def record_predictions(
+    model: IncrementalModel, test: Split, phases: list[list[Label]]
+) -> PhaseRecord:
+    """Classify the `test` samples of all `phases` so far, without telling `model` their phase."""
     seen_classes = [label for phase in phases for label in phase]
     class_indices = {label: c for c, label in enumerate(seen_classes)}
     phase_indices = {label: t for t, phase in enumerate(phases) for label in phase}
@@ -1062,7 +941,7 @@ def record_predictions(model: Any, test: Split, phases: list[list[Label]]) -> Ph
 
 
 def compute_metrics(records: Sequence[PhaseRecord], extra_bytes: int | None) -> Result:
-    """Return the metrics of section 4.1, and two of other papers, from each phase's `records`."""
+    """Reduce the `records` of all phases to the metrics of section 4.1, and two of other papers."""
     accuracies = []
     matrix = []
     task_aware_accuracies = []  # of the first phase's classes
@@ -1096,9 +975,9 @@ def compute_metrics(records: Sequence[PhaseRecord], extra_bytes: int | None) -> 
 
 
 def category_drift_rate(predicted: Tensor, y: Tensor, n_classes: int) -> float:
-    """Eq. (9): return CDR, the percentage of the `n_classes` whose precision is below 50%.
+    """CDR, Eq. (9): the percentage of `n_classes` that have drifted onto other classes' samples.
 
-    `predicted` and `y` (N,) are the predicted and the true class indices.
+    A class has drifted if most samples `predicted` (N,) as it have another true class `y` (N,).
     """
     prediction_counts = predicted.bincount(minlength=n_classes)  # (C,)
     false_positive_counts = predicted[predicted != y].bincount(minlength=n_classes)  # (C,)
@@ -1107,14 +986,14 @@ def category_drift_rate(predicted: Tensor, y: Tensor, n_classes: int) -> float:
 
 
 def to_percent(mask: Tensor) -> float:
-    """Return the percentage of `mask` that is true, or NaN if it is empty."""
+    """The percentage of `mask` that is true, or NaN if it is empty."""
     if len(mask) == 0:
         return math.nan
     return 100 * int(mask.sum()) / len(mask)
 
 
 def average_without_nan(values: Sequence[float]) -> float:
-    """Return the mean of the `values` that are not NaN, or 0 if there are none."""
+    """The mean of the `values` that are not NaN, or 0 if there are none."""
     numbers = [value for value in values if not math.isnan(value)]
     return sum(numbers) / len(numbers) if numbers else 0.0
 
@@ -1123,24 +1002,16 @@ def average_without_nan(values: Sequence[float]) -> float:
 
 # ---- 7 Backbone ----------------------------------------------------------------------------------
 
-type Pixels = NDArray[np.uint8]  # (height, width, 3), or a batch of those
-
 CPU_BATCH_SIZE = 16  # of encoding images
 GPU_BATCH_SIZE = 128
 TEXT_BATCH_SIZE = 32
 MAX_DECODING_THREADS = 8  # More would only wait for the GIL.
 PREFETCH_BATCHES = 2
-MAX_GROUPED_IMAGE_SIDE = 256
-MAX_8_BIT_VALUE = 255
-MAX_CAUSE_LENGTH = 200  # characters of a library's message that one of our errors repeats
 MIN_BFLOAT16_CAPABILITY = (8, 0)  # the first CUDA compute capability with bfloat16 units
-OPEN_CLIP_CONFIG = "open_clip_config.json"
-CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pth")  # of a "local-dir:" model
-HUB_LOCK_LOGGER = "huggingface_hub.utils._fixes"  # It logs a wait for a lock at the level INFO.
 
 
 class Backbone:
-    """A frozen CLIP model from open_clip.
+    """The paper's Phi(x, theta): a frozen CLIP model from open_clip.
 
     Args:
         name: An open_clip model name, or one that begins with "hf-hub:" or "local-dir:".
@@ -1150,9 +1021,6 @@ class Backbone:
         precision: float32 or bfloat16; by default bfloat16 if the device has units for it.
         allow_resize: Accept a checkpoint of another input size, by interpolating its position
             embeddings. That costs accuracy, and serves to open a model that was saved on one.
-
-    Raises:
-        ValueError: The model is unknown, or its weights cannot be loaded or do not fit it.
     """
 
     def __init__(
@@ -1170,28 +1038,14 @@ class Backbone:
         self.batch_size = CPU_BATCH_SIZE if self.device.type == "cpu" else GPU_BATCH_SIZE
         kwargs = resolve_clip_kwargs(name, weights, quick_gelu)
         with use_default_torch_modes():
-            self.clip, transform = load_clip(kwargs, allow_resize)
+            self.clip, self.transform = load_clip(kwargs, allow_resize)
             self.identity = describe_clip(self.clip, kwargs)  # A model file stores this.
             self.clip.to(self.device)
-
-            # Prompts reach inside the image encoder, so they need open_clip's plain ViT.
-            image_encoder = self.clip.visual
-            self.vit: Any = image_encoder if is_plain_vit(image_encoder) else None
-
-            # Autocast would otherwise cast the weight matrices again for each batch.
-            for key, parameter in image_encoder.named_parameters():
-                if key.endswith("weight") and parameter.ndim == 2:
-                    parameter.data = parameter.data.to(self.precision)
-
-            # We use the resizing steps of open_clip's transform, and normalize on the device.
-            *self.resize_steps, _to_rgb, _to_tensor, normalize = transform.transforms
-            mean = torch.tensor(normalize.mean, device=self.device)
-            std = torch.tensor(normalize.std, device=self.device)
-            self.mean = MAX_8_BIT_VALUE * mean.view(3, 1, 1)
-            self.std = MAX_8_BIT_VALUE * std.view(3, 1, 1)
+        # Prompts reach inside the image encoder, so they need open_clip's plain ViT.
+        self.vit: Any = self.clip.visual if is_plain_vit(self.clip.visual) else None
 
     def encode(self, images: Images, *, progress: Progress | None = None) -> Tensor:
-        """Return the unnormalized embeddings (N, D) of paths or PIL images, on the CPU."""
+        """Embed paths or PIL `images`. The result (N, D) is unnormalized, and on the CPU."""
         images = to_indexable(images)
         message = f"images must be one or more paths or PIL images. {OWN_ENCODER_HINT}"
         require(len(images) > 0 and are_images(images), message)
@@ -1200,135 +1054,76 @@ class Backbone:
             return concatenate_batches(batches, len(images), progress)
 
     def encode_text(self, texts: Sequence[str]) -> Tensor:
-        """Return the embeddings (N, D) of `texts` such as "a photo of a cat.", on the CPU."""
+        """Embed `texts` such as "a photo of a cat.", as `encode` embeds images."""
         require(len(to_indexable(texts)) > 0, "texts must be a list of one or more strings")
         try:
             tokenizer = open_clip.get_tokenizer(self.identity["name"])
         except ImportError as error:
             raise ImportError("this model's tokenizer needs: pip install transformers") from error
         tokens = tokenizer(list(texts)).to(self.device)
-        encode_tokens = self.clip.encode_text
-        if has_plain_text_encoder(self.clip):
-            encode_tokens = partial(encode_without_padding, self.clip)
         with use_default_torch_modes():
-            batches = map(encode_tokens, tokens.split(TEXT_BATCH_SIZE))
+            batches = map(self._encode_tokens, tokens.split(TEXT_BATCH_SIZE))
             return concatenate_batches(batches, len(tokens), None)
 
-    def features(
-        self,
-        pixels: Tensor,
-        prompts: Tensor | None = None,
-        offset: float = 0,
-        block_hook: Callable[[Tensor], None] | None = None,
-    ) -> Tensor:
-        """Return the paper's Phi: the embeddings (B, D) of `pixels` from `batches`.
+    def _encode_tokens(self, tokens: Tensor) -> Any:
+        return self.clip.encode_text(tokens)
 
-        `run_vit_body` describes `prompts`, `offset` and `block_hook`.
-        """
-        is_bfloat16 = self.precision == torch.bfloat16
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=is_bfloat16):
-            if self.vit is None:
-                embeddings: Tensor = self.clip.encode_image(pixels)
-            else:
-                tokens, mask = run_vit_body(self.vit, pixels, prompts, offset, block_hook)
-                embeddings = run_vit_head(self.vit, tokens, mask)
-        return embeddings.float()
+    def batches(self, images: Any, batch_size: int | None = None) -> Iterator[Tensor]:
+        """Yield the pixels (B, 3, height, width) of `images`, decoding ahead on threads."""
 
-    def batches(
-        self,
-        images: Any,
-        batch_size: int | None = None,
-        load: Callable[[Any], PILImage] | None = None,
-    ) -> Iterator[Tensor]:
-        """Yield the encoder's input (B, 3, height, width) for `images`, on the device.
+        def preprocess_image(source: File | PILImage) -> Any:
+            return self.transform(load_image(source))
 
-        `load` replaces `load_image`. The next batches are decoded while this one is in use.
-        """
         batch_size = batch_size or self.batch_size
-        preprocess = partial(preprocess_images, load or load_image, self.resize_steps)
-        chunks = self._map_chunks(preprocess, to_indexable(images), batch_size)
-        arrays = (*chunk for chunk in chunks)
-        for batch in batched(arrays, batch_size, strict=False):
-            yield self._normalize_pixels(np.stack(batch))
+        buffer_size = PREFETCH_BATCHES * batch_size
+        with ThreadPoolExecutor(MAX_DECODING_THREADS) as threads:
+            tensors = threads.map(preprocess_image, to_indexable(images), buffersize=buffer_size)
+            for batch in batched(tensors, batch_size, strict=False):
+                yield torch.stack(batch).to(self.device, torch.float32)
 
-    def _map_chunks(
-        self, preprocess: Callable[[Any], list[Pixels]], images: Any, batch_size: int
-    ) -> Iterator[list[Pixels]]:
-        """Yield `preprocess` of consecutive chunks of `images`, computed ahead on threads.
+    def features(self, pixels: Tensor, prompts: Tensor | None = None, offset: float = 0) -> Tensor:
+        """Embed one batch of `pixels` as (B, D), with gradients.
 
-        Processes would be faster, but they break a script that has no main guard. A subclass may
-        override this method to use them.
+        `prompts` (B, any number, W) join each image's tokens, and `offset` is subtracted from each
+        attention logit to them (D14).
         """
-        thread_count = min(MAX_DECODING_THREADS, os.process_cpu_count() or 1)
-        chunk_size = math.ceil(batch_size / thread_count)
-        chunks = (images[start : start + chunk_size] for start in range(0, len(images), chunk_size))
-        with ThreadPoolExecutor(thread_count) as threads:
-            yield from threads.map(preprocess, chunks, buffersize=PREFETCH_BATCHES * thread_count)
+        vit = self.vit
+        if vit is None:
+            with self.autocast():
+                embeddings: Tensor = self.clip.encode_image(pixels)
+            return embeddings.float()
 
-    def _normalize_pixels(self, batch: Pixels) -> Tensor:
-        """Return `batch` (B, height, width, 3) as the encoder's input, on the device."""
-        if self.device.type == "cpu":  # In torch, its threads would spin on the cores that decode.
-            values = batch.transpose(0, 3, 1, 2).astype(np.float32, order="C")
-            values -= self.mean.numpy()
-            values /= self.std.numpy()
-            return torch.from_numpy(values)
-        pixels = self._copy_to_device(batch).permute(0, 3, 1, 2).contiguous().float()
-        return pixels.sub_(self.mean).div_(self.std)
+        # Most of bfloat16's error would arise in the patch embedding and in the sum of the blocks'
+        # outputs, so the tokens stay in float32.
+        with torch.autocast(self.device.type, enabled=False):
+            patches = vit.conv1(pixels).flatten(2).mT  # (B, patches, W)
+            class_token = vit.class_embedding.expand(len(patches), 1, -1)
+            tokens = vit.ln_pre(torch.cat([class_token, patches], dim=1) + vit.positional_embedding)
+        tokens, mask = append_prompts(tokens, prompts, offset)
+        with self.autocast():
+            tokens = vit.transformer(tokens, attn_mask=mask)
+            return torch.matmul(vit.ln_post(tokens[:, 0]), vit.proj).float()
 
-    def _copy_to_device(self, array: NDArray[Any]) -> Tensor:
-        """Return `array` as a tensor on the device. The host does not wait for a CUDA GPU."""
-        tensor = torch.from_numpy(array)
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)  # An asynchronous copy could read memory after it is freed.
+    def autocast(self) -> torch.autocast:
+        """A context in which matrix products run in the backbone's `precision`."""
+        return torch.autocast(self.device.type, torch.bfloat16, self.precision == torch.bfloat16)
 
 
-def preprocess_images(
-    load: Callable[[Any], PILImage], resize_steps: Sequence[Any], sources: Iterable[Any]
-) -> list[Pixels]:
-    """Return `load` of each of `sources`, resized as open_clip's `resize_steps` would."""
-    resize = resize_steps[0]
-    is_bicubic_crop = isinstance(resize.size, int) and resize.interpolation.value == "bicubic"
-    arrays: list[Pixels] = []
-    for _, group in groupby(map(load, sources), get_resize_group):
-        images: list[Any] = list(group)
-        if is_bicubic_crop:
-            arrays.extend(resize_and_crop(np.stack(images), resize.size))
-        else:  # A few models squash or pad an image instead.
-            for step in resize_steps:
-                images = [step(image) for image in images]
-            arrays.extend(np.stack(images))
-    return arrays
-
-
-def get_resize_group(image: PILImage) -> object:
-    """Return a key that `image` shares with the images that can be resized in the same call.
-
-    Grouping small images spares the GIL. A large one stays alone, to keep few in memory at once.
-    """
-    return image.size if max(image.size) <= MAX_GROUPED_IMAGE_SIDE else id(image)
-
-
-def resize_and_crop(images: Pixels, side: int) -> Pixels:
-    """Return `images` (B, height, width, 3) with the short side resized to `side`, center-cropped.
-
-    On uint8, torch is several times as fast as Pillow and rounds as it does. On floats it would
-    round differently, by enough to change the embeddings of small images.
-    """
-    _, height, width, _ = images.shape
-    short_side = min(height, width)
-    new_height = side * height // short_side
-    new_width = side * width // short_side
-    channels_first = torch.from_numpy(images.transpose(0, 3, 1, 2))
-    resized = F.interpolate(channels_first, (new_height, new_width), mode="bicubic", antialias=True)
-    channels_last: Pixels = resized.numpy().transpose(0, 2, 3, 1)
-    top = round((new_height - side) / 2)
-    left = round((new_width - side) / 2)
-    return channels_last[:, top : top + side, left : left + side]
+def append_prompts(
+    tokens: Tensor, prompts: Tensor | None, offset: float
+) -> tuple[Tensor, Tensor | None]:
+    """Join any `prompts` to `tokens`, with a mask that lowers attention to them by `offset`."""
+    if prompts is None:
+        return tokens, None
+    image_token_count = tokens.shape[1]
+    tokens = torch.cat([tokens, prompts], dim=1)  # (B, L, W)
+    offsets = tokens.new_zeros(tokens.shape[1])
+    offsets[image_token_count:] = -offset
+    return tokens, offsets.expand(len(offsets), -1)  # (L, L), added to the attention logits
 
 
 def is_plain_vit(image_encoder: Any) -> bool:
-    """Return whether `run_vit_body` and `run_vit_head` compute what `image_encoder` does."""
+    """Whether `image_encoder` is a ViT like OpenAI's, which is read at its class token."""
     return (
         type(image_encoder).__name__ == "VisionTransformer"
         and type(image_encoder.transformer.resblocks[-1]).__name__ == "ResidualAttentionBlock"
@@ -1337,104 +1132,8 @@ def is_plain_vit(image_encoder: Any) -> bool:
     )
 
 
-def run_vit_body(
-    vit: Any,
-    pixels: Tensor,
-    prompts: Tensor | None = None,
-    offset: float = 0,
-    block_hook: Callable[[Tensor], None] | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """Return the L tokens (B, L, W) that enter the last block of `vit`, and their attention mask.
-
-    Args:
-        vit: A `Backbone.vit`, or a copy of one.
-        pixels: The images (B, 3, height, width).
-        prompts: Tokens (B, any number, W) to append to each image's.
-        offset: Subtracted from each attention logit to a prompt (D14).
-        block_hook: Called with the tokens that leave each block.
-    """
-    # Most of bfloat16's error would arise in these first steps, so they stay in float32.
-    with torch.autocast(pixels.device.type, enabled=False):
-        patches = embed_patches(vit.conv1, pixels)  # (B, patches, W)
-        class_token = vit.class_embedding.expand(len(patches), 1, -1)
-        tokens = torch.cat([class_token, patches], dim=1)
-        tokens = vit.ln_pre(tokens + vit.positional_embedding)
-
-    mask = None
-    if prompts is not None:
-        image_token_count = tokens.shape[1]
-        tokens = torch.cat([tokens, prompts], dim=1)
-        offsets = tokens.new_zeros(tokens.shape[1])
-        offsets[image_token_count:] = -offset
-        mask = offsets.expand(len(offsets), -1)  # (L, L), added to the attention logits
-
-    for block in vit.transformer.resblocks[:-1]:
-        tokens = block(tokens, attn_mask=mask)
-        if block_hook is not None:
-            block_hook(tokens)
-    return tokens, mask
-
-
-def embed_patches(convolution: nn.Conv2d, pixels: Tensor) -> Tensor:
-    """Return the patch tokens (B, patches, W) that `convolution` makes of `pixels`.
-
-    The patches do not overlap, so this is a matrix product. cuDNN would run the convolution in
-    TF32, even where float32 was requested.
-    """
-    height, width = convolution.kernel_size
-    patches = pixels.unfold(2, height, height).unfold(3, width, width)  # (B, 3, rows, columns, ...)
-    vectors = patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
-    return F.linear(vectors, convolution.weight.flatten(1), convolution.bias)
-
-
-def run_vit_head(vit: Any, tokens: Tensor, mask: Tensor | None) -> Tensor:
-    """Return the embeddings (B, D), given the `tokens` and the `mask` from `run_vit_body`."""
-    class_token = run_vit_last_block(vit, tokens, 1, mask)[:, 0]
-    embeddings: Tensor = vit.ln_post(class_token) @ vit.proj
-    return embeddings
-
-
-def run_vit_last_block(vit: Any, tokens: Tensor, count: int, mask: Tensor | None) -> Tensor:
-    """Return the last block's output (B, count, W) for only the first `count` of `tokens`."""
-    block = vit.transformer.resblocks[-1]
-    if mask is not None:
-        mask = mask[:count]
-    normalized = block.ln_1(tokens)
-    attention_output = block.attention(normalized[:, :count], normalized, normalized, mask)
-    residual: Tensor = tokens[:, :count] + block.ls_1(attention_output)
-    mlp_output: Tensor = block.ls_2(block.mlp(block.ln_2(residual)))
-    return residual + mlp_output
-
-
-def encode_without_padding(clip: Any, tokens: Tensor) -> Tensor:
-    """Return the text embeddings (B, D) of `tokens` (B, 77), which are mostly padding.
-
-    CLIP's text encoder is causal and is read at the end token, so all that follows the longest
-    text can be dropped.
-    """
-    end_indices = tokens.argmax(dim=1)  # The end token has the highest id.
-    length = int(end_indices.max()) + 1
-    x = clip.token_embedding(tokens[:, :length]) + clip.positional_embedding[:length]
-    x = clip.transformer(x, attn_mask=clip.attn_mask[:length, :length])  # (B, length, W)
-    embeddings: Tensor = clip.ln_final(x[range(len(x)), end_indices]) @ clip.text_projection
-    return embeddings
-
-
-def has_plain_text_encoder(clip: Any) -> bool:
-    """Return whether `encode_without_padding` computes what `clip.encode_text` does."""
-    return (
-        type(clip) is open_clip.CLIP
-        and clip.attn_mask is not None
-        and clip.text_pool_type == "argmax"
-        and isinstance(clip.text_projection, Tensor)
-    )
-
-
 def resolve_clip_kwargs(name: str, weights: File, quick_gelu: bool | None) -> dict[str, Any]:
-    """Return the arguments with which open_clip builds `weights` as they were trained.
-
-    The parameters are those of `Backbone`. No weights are loaded.
-    """
+    """Find the arguments with which open_clip builds `weights` as they were trained."""
     if not isinstance(name, str):
         raise TypeError(f"name must be a str, got {type(name).__name__}. {OWN_ENCODER_HINT}")
     if name.startswith(("hf-hub:", "local-dir:")):
@@ -1473,129 +1172,53 @@ def resolve_clip_kwargs(name: str, weights: File, quick_gelu: bool | None) -> di
 
 def check_clip_model(name: str) -> None:
     """Raise ValueError unless open_clip finds the model `name`, and it embeds images and text."""
-    with translate_load_errors(name):
+    with wrap_load_error(name):
         traits = open_clip.traits_from_config(open_clip.get_model_config(name))
     is_image_text = traits.contrastive and traits.image_input != "none"
     require(is_image_text, f"{name} does not embed both images and text. {OTHER_MODEL_HINT}")
 
 
 def load_clip(kwargs: Mapping[str, Any], allow_resize: bool) -> tuple[Any, Any]:
-    """Return open_clip's model for `kwargs`, frozen and on the CPU, and its image transform."""
+    """Load open_clip's model for `kwargs`, frozen and on the CPU, and its image transform."""
     name = kwargs["model_name"]
     weights = kwargs["pretrained"] or ""
     description = f"the {name} weights {weights}".rstrip()
-    local_path = None
-    if name.startswith("local-dir:"):
-        local_path = Path(name.removeprefix("local-dir:"))
-    elif os.path.isabs(weights):
-        local_path = Path(weights)
-    with translate_load_errors(description, local_path), LoadingMode() as mode:
+    with wrap_load_error(description), ResizeRecorder() as recorder:
         clip, transform = open_clip.create_model_from_pretrained(**kwargs)
-
-    is_tag = weights and local_path is None  # open_clip pairs a tag with its model on purpose.
-    if mode.resized_grids and not (allow_resize or is_tag):
-        trained_grid, model_grid = mode.resized_grids[0]
-        if len(model_grid) == 1:
-            sizes = f"on texts of {trained_grid[0]} tokens, but {name} takes {model_grid[0]}"
-        else:
-            model_size = int(np.max(clip.visual.image_size))
-            trained_size = model_size * trained_grid[0] // model_grid[0]
-            sizes = f"on images of {trained_size} pixels, but {name} takes {model_size}"
+    is_tag = weights and not os.path.isabs(weights)  # open_clip resizes some tags on purpose.
+    if recorder.shapes and not (allow_resize or is_tag):
+        trained_shape, model_shape = recorder.shapes
         raise ValueError(
-            f"{description} were trained {sizes}. Name a model of that size, such as "
-            f"ViT-L-14-336, or a 'local-dir:' whose {OPEN_CLIP_CONFIG} gives it. To open a model "
-            "that was saved on the resized weights, pass allow_resize=True"
+            f"{description} have position embeddings for {trained_shape} tokens, but {name} takes "
+            f"{model_shape}. Name a model of their input size, such as ViT-L-14-336 or a "
+            "'local-dir:'. To open a model that was saved on them, pass allow_resize=True"
         )
     return clip.eval().requires_grad_(False), transform
 
 
 @contextmanager
-def translate_load_errors(description: str, local_path: Path | None = None) -> Iterator[None]:
-    """Raise any error of the block as a one-line ValueError, and log any wait for a download lock.
-
-    `description` names what is loading. `local_path` is its file or directory, if it has one.
-    """
-
-    def is_below_error_level(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.ERROR  # open_clip logs each error that it also raises.
-
-    lock_logger = logging.getLogger(HUB_LOCK_LOGGER)
-    model_logger = logging.getLogger(open_clip.create_model.__module__)
-    previous_level = lock_logger.level
-    outer_error = sys.exception()  # One that the caller is handling is not a cause.
-    lock_logger.setLevel(logging.INFO)
-    model_logger.addFilter(is_below_error_level)
+def wrap_load_error(description: str) -> Iterator[None]:
+    """Raise any error of open_clip, which has many types, as a ValueError about `description`."""
     try:
         yield
     except Exception as error:
-        chain: list[BaseException] = [error]  # Each library wraps the errors of the next.
-        while cause := chain[-1].__cause__ or chain[-1].__context__:
-            if cause is outer_error:
-                break
-            chain.append(cause)
-        if local_path is None:
-            problem = describe_download_error(chain)
-        else:
-            problem = describe_checkpoint_error(chain, local_path)
-        raise ValueError(f"cannot load {description}: {problem}") from error
-    finally:
-        lock_logger.setLevel(previous_level)
-        model_logger.removeFilter(is_below_error_level)
+        raise ValueError(f"cannot load {description}: {summarize_error(error)}") from error
 
 
-def describe_download_error(chain: Sequence[BaseException]) -> str:
-    """Return why open_clip could not get a model. `chain` is its error, then each one's cause."""
-    root_cause = chain[-1]
-    for error in chain:
-        if isinstance(error, GatedRepoError):
-            reason = error.server_message or summarize_error(error)
-            return f"the repository is gated, so request access and log in: {reason}"
-        if isinstance(error, RepositoryNotFoundError):
-            return "the repository does not exist, or it is private and you are not logged in"
-    is_missing_file = re.search("404 Not Found|No such file", str(root_cause))
-    if is_missing_file and OPEN_CLIP_CONFIG in str(chain[0]):
-        return f"found no {OPEN_CLIP_CONFIG} there. {OTHER_MODEL_HINT}"
-    return summarize_error(root_cause)
+class ResizeRecorder(torch.overrides.TorchFunctionMode):
+    """Notices when open_clip resizes position embeddings to fit a model, which it does silently."""
 
-
-def describe_checkpoint_error(chain: Sequence[BaseException], path: Path) -> str:
-    """Return why the checkpoint at `path`, or in that directory, raised the errors of `chain`."""
-    files = [path]
-    if path.is_dir():
-        files = [file for file in sorted(path.iterdir()) if file.suffix in CHECKPOINT_SUFFIXES]
-    sizes = [f"{file.name} has {file.stat().st_size:,} bytes" for file in files if file.exists()]
-    # torch's message lists every key that does not fit, which can fill pages.
-    keys = re.findall(r'(Missing|Unexpected) key\(s\) in state_dict: "([^"]*)"', str(chain[0]))
-    key_causes = [f"the first {kind.lower()} key is {key!r}" for kind, key in keys]
-    cause = ", and ".join(key_causes) or summarize_error(chain[-1])
-    return (
-        f"{', '.join(sizes) or 'there is no checkpoint'}. Expected an open_clip state dict, from "
-        f"torch.save or as safetensors (OpenAI's own weights are the tag 'openai'). Cause: {cause}"
-    )
-
-
-class LoadingMode(torch.overrides.TorchFunctionMode):
-    """Skips the random initialization that loading overwrites, and records any interpolation.
-
-    The initialization takes seconds. open_clip interpolates, without a warning, position
-    embeddings that do not fit the model.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.resized_grids: list[tuple[torch.Size, torch.Size]] = []  # each before and after
+    shapes: tuple[list[int], list[int]] | None = None  # before and after
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
-            return args[0] if args else kwargs["tensor"]
         output = func(*args, **(kwargs or {}))
         if func is F.interpolate and output.shape != args[0].shape:
-            self.resized_grids.append((args[0].shape[2:], output.shape[2:]))
+            self.shapes = (list(args[0].shape[2:]), list(output.shape[2:]))
         return output
 
 
 def describe_clip(clip: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the metadata that reloads `clip`, built from `kwargs`, and identifies it."""
+    """Collect the metadata that reloads `clip`, built from `kwargs`, and identifies it."""
     preprocessing = clip.visual.preprocess_cfg
     statistics = [buffer for key, buffer in clip.visual.named_buffers() if "running" in key]
     normalization = [*preprocessing["mean"], *preprocessing["std"]]
@@ -1611,20 +1234,15 @@ def describe_clip(clip: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def hash_tensors(tensors: Iterable[Tensor]) -> str:
-    """Return a SHA-256 of the values of `tensors`, which does not depend on their order."""
+    """A SHA-256 of the values of `tensors`, which does not depend on their order."""
     digests = [hashlib.sha256(tensor.contiguous().numpy().data).digest() for tensor in tensors]
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def resolve_device(device: Device, backbone: Backbone | None = None) -> torch.device:
-    """Return `device`, else that of `backbone`, else a CUDA GPU if there is one, else the CPU.
-
-    Raises:
-        TypeError: `backbone` is not a `Backbone`.
-        ValueError: The device cannot run a kernel.
-    """
+    """Choose `device`, else that of `backbone`, else any CUDA GPU, and check that it works."""
     # isinstance would reject a `Backbone` from another copy of this file.
-    if backbone is not None and not hasattr(backbone, "resize_steps"):
+    if backbone is not None and not hasattr(backbone, "batches"):
         type_name = type(backbone).__name__
         raise TypeError(f"backbone must be a Backbone or None, got {type_name}. {OWN_ENCODER_HINT}")
     if device is None and backbone is not None:
@@ -1640,7 +1258,7 @@ def resolve_device(device: Device, backbone: Backbone | None = None) -> torch.de
 
 
 def resolve_precision(precision: torch.dtype | None, device: torch.device) -> torch.dtype:
-    """Return `precision`, else bfloat16 if `device` has units for it, else float32."""
+    """Choose `precision`, else bfloat16 if `device` has units for it, else float32."""
     if precision not in (None, torch.float32, torch.bfloat16):
         raise ValueError(f"precision must be torch.float32 or torch.bfloat16, got {precision!r}")
     if precision is not None:
@@ -1658,10 +1276,7 @@ def resolve_precision(precision: torch.dtype | None, device: torch.device) -> to
 def concatenate_batches(
     batches: Iterable[Tensor], sample_count: int, progress: Progress | None
 ) -> Tensor:
-    """Return `batches`, `sample_count` samples in all, as one CPU tensor, and report `progress`.
-
-    A lazy iterable runs without autograd. The host waits for a GPU once, at the end.
-    """
+    """Collect lazily computed `batches` on the CPU, without autograd, and report `progress`."""
     output = torch.empty(0)
     done_count = 0
     for batch in batches:
@@ -1671,10 +1286,12 @@ def concatenate_batches(
         done_count += len(batch)
         if progress:
             progress("encoding", done_count, sample_count)
-    return output.cpu()
+    return output.cpu()  # The host waits for a GPU only here.
 
 
 # ---- 8 Images ------------------------------------------------------------------------------------
+
+type ColorConverter = Callable[[PILImage, bytes], Any]  # as `convert_to_srgb`
 
 MAX_PIXELS = 120_000_000
 MAX_ASPECT_RATIO = 50  # A thinner image would grow without bound when its short side is resized.
@@ -1685,16 +1302,11 @@ TIFF_BITS_PER_SAMPLE = 258  # a tag
 MAX_16_BIT_VALUE = 65535
 NEARLY_BLACK = 16  # of 255. Twelve bits stored in sixteen never exceed it, even if rounded up.
 NEARLY_WHITE = 224
-PROFILE_TEST_LEVELS = range(0, 256, 15)  # of red, green and blue
 DECODING_LOCK = threading.Lock()  # A caller's image may be still undecoded, and listed twice.
 
 
-def load_image(source: File | PILImage) -> PILImage:
-    """Return a path's or a PIL image's pixels as a viewer shows them: upright, in 8-bit sRGB.
-
-    Raises:
-        ValueError: `source` cannot be decoded, is too large, or has an ambiguous pixel range.
-    """
+def load_image(source: File | PILImage, to_srgb: ColorConverter | None = None) -> PILImage:
+    """Read a path or a PIL image as a viewer shows it: upright, in 8-bit sRGB."""
     name: Any = getattr(source, "filename", None) or source
     try:
         if isinstance(source, Image.Image):
@@ -1704,7 +1316,7 @@ def load_image(source: File | PILImage) -> PILImage:
         else:
             with open_image(os.fspath(source), MIN_JPEG_DECODE_SIZE) as image_file:
                 image = decode_image(image_file)
-        return convert_to_rgb(image)
+        return convert_to_rgb(image, to_srgb or convert_to_srgb)
     except UnidentifiedImageError as error:
         cause = "unknown format (for HEIC, install pillow-heif and call its register_heif_opener)"
         raise ValueError(f"cannot read the image {name}: {cause}") from error
@@ -1717,7 +1329,7 @@ def load_image(source: File | PILImage) -> PILImage:
 
 @contextmanager
 def open_image(file: str | IO[bytes], min_jpeg_size: tuple[int, int]) -> Iterator[PILImage]:
-    """Yield the checked, undecoded image in `file`. A JPEG may shrink, down to `min_jpeg_size`."""
+    """Open and check `file` without decoding it. A JPEG may shrink, down to `min_jpeg_size`."""
     with Image.open(file) as image:
         if image.format in JPEG_FORMATS:  # On a HEIC, this would select its preview.
             image.draft(None, min_jpeg_size)
@@ -1726,7 +1338,7 @@ def open_image(file: str | IO[bytes], min_jpeg_size: tuple[int, int]) -> Iterato
 
 
 def decode_image(source: PILImage) -> PILImage:
-    """Return an upright 8-bit copy of `source`."""
+    """Copy `source`, upright and with 8 bits per value."""
     had_high_bit_depth = has_high_bit_depth(source)  # Decoding discards this information.
     image = source.copy()
     with suppress(Exception):  # Damaged EXIF is ignored, as in a viewer.
@@ -1736,12 +1348,16 @@ def decode_image(source: PILImage) -> PILImage:
         image = convert_gray_to_8_bits(image, bit_depth)
     if had_high_bit_depth:
         max_value = np.asarray(image.convert("RGB")).max()
-        require(max_value > NEARLY_BLACK, "it is nearly black, as 12 bits in 16 are: rescale it")
+        require(
+            max_value > NEARLY_BLACK,
+            f"its maximum is {max_value} of 255, and over {NEARLY_BLACK} is expected. If it stores "
+            "12-bit values in 16 bits, rescale it",
+        )
     return image
 
 
 def has_high_bit_depth(image: PILImage) -> bool:
-    """Return whether `image` has over 8 bits per value. Pillow's mode shows that only for gray."""
+    """Whether `image` has over 8 bits per value. Pillow's mode shows that only for gray."""
     if image.mode.startswith("I") or image.info.get("bit_depth", 8) > 8:  # the latter in a HEIC
         return True
     decoder_args = str([tile.args for tile in getattr(image, "tile", [])])
@@ -1766,7 +1382,7 @@ def check_header(image: PILImage) -> None:
 
 
 def convert_gray_to_8_bits(image: PILImage, bit_depth: int) -> PILImage:
-    """Return the gray `image` scaled from `bit_depth` to 8 bits. Pillow would clip it to white."""
+    """Scale the gray `image` from `bit_depth` to 8 bits. Pillow would clip it to white."""
     values = np.asarray(image)
     if "transparency" in image.info:
         values = np.where(values == image.info["transparency"], MAX_16_BIT_VALUE, values)
@@ -1775,8 +1391,8 @@ def convert_gray_to_8_bits(image: PILImage, bit_depth: int) -> PILImage:
     return gray
 
 
-def convert_to_rgb(image: PILImage) -> PILImage:
-    """Return `image` in RGB, with its color profile applied, no transparency and no metadata."""
+def convert_to_rgb(image: PILImage, to_srgb: ColorConverter) -> PILImage:
+    """Apply the color profile and the transparency of `image`, and drop its metadata."""
     profile = image.info.get("icc_profile")
     alpha = None
     if image.has_transparency_data:
@@ -1784,7 +1400,10 @@ def convert_to_rgb(image: PILImage) -> PILImage:
     if image.mode in ("P", "PA"):  # a palette, whose colors may each have their own alpha
         image = image.convert("RGBA")
     if profile:
-        image = convert_to_srgb(image, profile)
+        if image.mode not in ("L", "RGB", "CMYK"):
+            image = image.convert(Image.getmodebase(image.mode))
+        with suppress(ImageCms.PyCMSError):  # A damaged profile is ignored, as in a viewer.
+            image = to_srgb(image, profile)
     if image.mode != "RGB":
         image = image.convert("RGB")
     if alpha is not None:
@@ -1793,36 +1412,13 @@ def convert_to_rgb(image: PILImage) -> PILImage:
     return image
 
 
-def convert_to_srgb(image: PILImage, profile: bytes) -> PILImage:
-    """Return `image` converted from the ICC `profile`. A damaged one is ignored, as in a viewer."""
-    if image.mode not in ("L", "RGB", "CMYK"):
-        image = image.convert(Image.getmodebase(image.mode))
-    with suppress(ImageCms.PyCMSError):
-        transform = build_srgb_transform(profile, image.mode)
-        if transform is not None:
-            return transform.apply(image)
-    return image
-
-
-@lru_cache(maxsize=64)
-def build_srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """Return the transform from `profile` in `mode` to sRGB, or None if it changes no color.
-
-    Building a transform and applying it each take longer than decoding an image. But images share
-    a few profiles, and most of those are sRGB under another name.
-    """
+def convert_to_srgb(image: PILImage, profile: bytes) -> Any:
     srgb = ImageCms.createProfile("sRGB")
-    transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
-    if mode != "RGB":
-        return transform
-    colors = np.array([list(product(PROFILE_TEST_LEVELS, repeat=3))], dtype=np.uint8)
-    converted = np.asarray(transform.apply(Image.fromarray(colors)), dtype=int)
-    is_only_rounding = np.abs(converted - colors).max() <= 1
-    return None if is_only_rounding else transform
+    return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
 
 
 def composite_alpha(image: PILImage, alpha: PILImage) -> PILImage:
-    """Return `image` over white by `alpha`, or over gray if its visible pixels are mostly white."""
+    """Blend `image` over white by `alpha`, or over gray if its visible pixels are mostly white."""
     visible_histogram = image.convert("L").histogram(alpha)
     is_light = sum(visible_histogram[NEARLY_WHITE:]) > sum(visible_histogram[:NEARLY_WHITE])
     background = Image.new("RGB", image.size, "gray" if is_light else "white")
@@ -1857,44 +1453,29 @@ def write_model(path: File, kind: str, state: Any, backbone: Backbone | None = N
 def write_atomically(path: File, data: bytes) -> None:
     """Write `data` to a temporary file beside `path`, fsync it, and rename it to `path`."""
     target = Path(path).resolve()
-    # A path's temporary files share a prefix. It is a hash, since a name may be long or have a *.
-    prefix = "." + hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
+    temp_path = target.with_name(f"{get_temp_prefix(target)}-{os.urandom(8).hex()}.tmp")
     try:
-        is_written = False
-        while not is_written:  # A concurrent write to `path` may delete our temporary file.
-            temp_path = target.with_name(f"{prefix}-{os.urandom(8).hex()}.tmp")
-            is_written = write_and_rename(temp_path, target, data)
-    except OSError as error:
-        raise OSError(error.errno, f"cannot save: {error.strerror}", str(path)) from error
-    for stale_path in target.parent.glob(f"{prefix}-*.tmp"):  # A killed process leaves one.
-        with suppress(OSError):
-            stale_path.unlink()
-
-
-def write_and_rename(temp_path: Path, target: Path, data: bytes) -> bool:
-    """Write `data` to `temp_path` and rename it to `target`. Return False if it was deleted."""
-    file = temp_path.open("wb")
-    try:
-        with file:
+        with temp_path.open("wb") as file:
             with suppress(OSError):  # There may be no earlier file, and some mounts reject chmod.
                 temp_path.chmod(target.stat().st_mode)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         temp_path.replace(target)
-    except FileNotFoundError:
-        return False
+    except OSError as error:
+        raise OSError(error.errno, f"cannot save: {error.strerror}", str(path)) from error
     finally:
-        temp_path.unlink(missing_ok=True)
-    return True
+        with suppress(OSError):
+            temp_path.unlink()
+
+
+def get_temp_prefix(path: Path) -> str:
+    """The start of the temporary names for `path`: a hash, since its own name may be too long."""
+    return "." + hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
 
 
 def read_model_file(path: File) -> dict[str, Any]:
-    """Return the "format", "kind", "backbone" and "state" at `path`. No code in the file runs.
-
-    Raises:
-        ValueError: The file is damaged, is no model file, or has a newer format.
-    """
+    """Read the "format", "kind", "backbone" and "state" at `path`. No code in the file runs."""
     with open(path, "rb") as file:
         require(file.read(len(MAGIC)) == MAGIC, f"{path} is damaged, or is not a saved model")
         checksum = file.read(CHECKSUM_BYTES)
@@ -1908,23 +1489,19 @@ def read_model_file(path: File) -> dict[str, Any]:
 def read_model(
     path: File, kind: str, backbone: Backbone | None, device: Device
 ) -> tuple[Any, Backbone | None]:
-    """Return the state at `path`, and its backbone: `backbone`, or else a new one on `device`.
-
-    Raises:
-        ValueError: The file holds another `kind` of model, or was trained on another backbone.
-    """
+    """Read the state at `path`, and check `backbone` against it, or load the one that it names."""
     contents = read_model_file(path)
     resolve_device(device, backbone)  # So that an unusable device is not blamed on the file below.
-    if contents["kind"] != kind:
-        mismatch = f"{path} holds an {contents['kind']} model, not an {kind} one"
-        raise ValueError(f"{mismatch}: use ipt_tools.load")
+    require(
+        contents["kind"] == kind, f"{path} holds an {contents['kind']} model, not an {kind} one"
+    )
     identity = contents["backbone"]
     if identity is None:
         return contents["state"], backbone
 
     if backbone is None:
         try:
-            backbone = restore_backbone(identity, device=device)
+            backbone = Backbone(**get_backbone_arguments(identity), device=device)
         except ValueError as error:
             raise ValueError(f"{path} needs its backbone, but {error}") from error
     # The name and the path of the weights may have changed. The other metadata must not.
@@ -1935,14 +1512,15 @@ def read_model(
     return contents["state"], backbone
 
 
-def restore_backbone(identity: Mapping[str, Any], **overrides: Any) -> Backbone:
-    """Return the backbone that `identity` describes. `overrides` are arguments of `Backbone`."""
-    kwargs = {key: identity[key] for key in ("name", "weights", "quick_gelu")}
-    return Backbone(**kwargs | overrides, allow_resize=True)
+def get_backbone_arguments(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `Backbone` that load the one with this `identity` again."""
+    return {key: identity[key] for key in ("name", "weights", "quick_gelu")} | {
+        "allow_resize": True
+    }
 
 
 def restore_config(saved: Mapping[str, Any]) -> Config:
-    """Return the `saved` settings. In an older file, a bool or a milestone may be any number."""
+    """Rebuild the `saved` settings. In an older file, a bool or a milestone may be any number."""
     settings = FORMAT_1_SETTINGS | dict(saved)
     for field in fields(Config):
         if field.type is bool and field.name in settings:
@@ -1954,7 +1532,7 @@ def restore_config(saved: Mapping[str, Any]) -> Config:
 
 
 def restore_bank(saved: Mapping[str, Any], config: Config, device: torch.device) -> PrototypeBank:
-    """Return the `saved` bank on `device`. It must fit the `config` of the next phase."""
+    """Rebuild the `saved` bank on `device`. It must fit the `config` of the next phase."""
     bank = PrototypeBank(**saved)
     count = bank.examples.shape[1]
     if count != config.examples_per_class:
@@ -1972,6 +1550,7 @@ OTHER_MODEL_HINT = "With any other model, encode first and pass embeddings, or a
 NOT_FITTED_MESSAGE = "the model has learned no class yet: call learn first"
 UNIT_NORM_TOLERANCE = 1e-6
 MAX_REPORTED_INDICES = 5  # in an error
+MAX_CAUSE_LENGTH = 200  # characters of a library's message that one of our errors repeats
 FIELDS_ALLOWING_INFINITY = {"gradient_ceiling", "prompt_offset"}
 FIELDS_ALLOWING_ZERO = {
     "examples_per_class",
@@ -1992,18 +1571,13 @@ def require(condition: object, message: str) -> None:
 
 
 def summarize_error(error: BaseException) -> str:
-    """Return the type of a library's `error` and the start of its message, on one line."""
+    """The type of a library's `error` and the start of its message, on one line."""
     message = " ".join(str(error).split())
     return f"{type(error).__name__}: {message[:MAX_CAUSE_LENGTH]}"
 
 
 def check_number(name: str, value: Any, expected_type: type, *, allow_zero: bool = False) -> None:
-    """Validate the setting `name`, whose `value` must be an int or of `expected_type`.
-
-    Raises:
-        TypeError: `value` has another type, such as numpy's, which a model file cannot hold.
-        ValueError: `value` is negative, infinite, NaN, or zero without `allow_zero`.
-    """
+    """Require the setting `name` to be a positive Python number. A file cannot hold numpy's."""
     if type(value) not in (int, expected_type):
         raise TypeError(f"{name} must be a Python {expected_type.__name__}, got {value!r}")
     if allow_zero:
@@ -2067,11 +1641,7 @@ class LazySubset(Sequence[Any]):
 
 
 def to_indexable(samples: Any) -> Any:
-    """Return inputs or labels as a list, an array or a lazy sequence, indexed by position.
-
-    Raises:
-        TypeError: `samples` is not an ordered collection.
-    """
+    """Convert inputs or labels to a list, an array or a lazy sequence, indexed by position."""
     message = f"expected a list, an array or a frame, got {type(samples).__name__}"
     if isinstance(samples, nn.Module | DataLoader | Dataset):
         raise TypeError(f"{message}. {OWN_ENCODER_HINT}")
@@ -2088,7 +1658,7 @@ def to_indexable(samples: Any) -> Any:
 
 
 def select_indices(samples: Any, indices: Sequence[int]) -> Any:
-    """Return the `samples` at `indices`, in the form that `to_indexable` returns."""
+    """Select the `samples` at `indices`. A lazy sequence stays lazy."""
     samples = to_indexable(samples)
     if isinstance(samples, LazySubset):
         return LazySubset(samples.column, [samples.indices[index] for index in indices])
@@ -2098,7 +1668,7 @@ def select_indices(samples: Any, indices: Sequence[int]) -> Any:
 
 
 def are_images(inputs: Inputs) -> bool:
-    """Return whether `inputs` are paths or PIL images, judging by the first."""
+    """Whether `inputs` are paths or PIL images, judging by the first."""
     samples = to_indexable(inputs)
     if len(samples) == 0:
         return True
@@ -2106,7 +1676,7 @@ def are_images(inputs: Inputs) -> bool:
 
 
 def is_gray_image_array(samples: Any) -> bool:
-    """Return whether `samples` could be a gray image: a 2-D array of unsigned integers."""
+    """Whether `samples` could be a gray image: a 2-D array of unsigned integers."""
     return getattr(samples[0], "ndim", 0) == 1 and "uint" in str(samples[0].dtype)
 
 
@@ -2117,11 +1687,7 @@ def embed_inputs(
     embedding_dim: int | None = None,
     progress: Progress | None = None,
 ) -> Tensor:
-    """Return the L2-normalized embeddings (N, D) of `inputs`.
-
-    They are `embeddings` if given, else those of `backbone` for images, else `inputs` themselves.
-    `embedding_dim` is the D that they must have.
-    """
+    """L2-normalize the given `embeddings`, else those of the images `inputs`, else `inputs`."""
     samples = to_indexable(inputs)
     if embeddings is None and are_images(samples):
         if backbone is None:
@@ -2139,7 +1705,7 @@ def embed_inputs(
 
 
 def select_text_embeddings(text: Text, classes: list[Label], embedding_dim: int) -> Tensor:
-    """Return the L2-normalized entries (K, embedding_dim) of `text` for `classes`."""
+    """Look up `classes` in `text`, and L2-normalize their embeddings (K, embedding_dim)."""
     if not isinstance(text, Mapping):
         raise TypeError(f"text must map labels to text embeddings, got {type(text).__name__}")
     by_label = dict(zip(to_python_labels(list(text)), text.values(), strict=True))
@@ -2151,11 +1717,7 @@ def select_text_embeddings(text: Text, classes: list[Label], embedding_dim: int)
 def normalize_embeddings(
     embeddings: Embeddings, name: str, embedding_dim: int | None = None
 ) -> Tensor:
-    """Return `embeddings` (N, D) L2-normalized in float32, without a copy if they already are.
-
-    Raises:
-        ValueError: D is not `embedding_dim`, or a vector is zero or not finite. It cites `name`.
-    """
+    """Validate `embeddings` (N, D), called `name` in errors, and L2-normalize them in float32."""
     x = to_matrix(embeddings, name)
     if embedding_dim not in (None, x.shape[1]):
         raise ValueError(f"{name} must have dimension {embedding_dim}, got {x.shape[1]}")
@@ -2169,7 +1731,7 @@ def normalize_embeddings(
 
 
 def to_matrix(embeddings: Embeddings, name: str) -> Tensor:
-    """Return `embeddings` as a detached tensor (N, D): in float64 if they were, else in float32."""
+    """Convert `embeddings` to a detached tensor (N, D): in float64 if they were, else float32."""
     vectors = to_indexable(embeddings)
     message = f"{name} must be (n, d) finite numbers, and images must be paths or PIL images"
     if len(vectors) > 0 and getattr(vectors[0], "ndim", 1) > 1:
@@ -2190,12 +1752,7 @@ def to_matrix(embeddings: Embeddings, name: str) -> Tensor:
 
 
 def to_python_labels(labels: Labels, inputs: Inputs | None = None) -> list[Label]:
-    """Return `labels` as Python values.
-
-    Raises:
-        TypeError: They are not all int or all str.
-        ValueError: `inputs` is given, and has another length.
-    """
+    """Convert `labels` to all int or all str. With `inputs`, there must be one for each."""
     python_labels = [to_python_label(label) for label in to_indexable(labels)]
     type_names = sorted({type(label).__name__ for label in python_labels})
     if type_names not in ([], ["int"], ["str"]):
@@ -2208,7 +1765,7 @@ def to_python_labels(labels: Labels, inputs: Inputs | None = None) -> list[Label
 
 
 def to_python_label(label: Any) -> Any:
-    """Return the Python value in `label`: a numpy or torch scalar, a list of one, or an enum."""
+    """Unwrap `label` if it is a numpy or torch scalar, a list of one, or an enum."""
     if hasattr(label, "tolist"):
         label = label.tolist()
     if isinstance(label, list) and len(label) == 1:
@@ -2217,29 +1774,24 @@ def to_python_label(label: Any) -> Any:
 
 
 def get_class_index(classes: list[Label], label: Label) -> int:
-    """Return the index of `label` in a model's `classes`, or raise ValueError."""
     require(to_python_label(label) in classes, f"the model has no class {label!r}")
     return classes.index(to_python_label(label))
 
 
 def check_phase(classes: list[Label], inputs: Inputs, labels: Labels) -> tuple[list[Label], Tensor]:
-    """Return the sorted classes of `labels`, and y (N,): the index of each label among them.
-
-    Raises:
-        ValueError: The phase is empty, does not match `inputs`, or repeats one of `classes`.
-    """
+    """Require `labels` to be new to `classes`. Give their sorted set, and y (N,) to index it."""
     inputs = to_indexable(inputs)  # First, so that a DataLoader is reported and not its labels.
     python_labels = to_python_labels(labels, inputs)
     require(python_labels, "the phase is empty")
     to_python_labels(classes[:1] + python_labels[:1])  # Old and new labels must have one type.
     class_indices = {label: k for k, label in enumerate(sorted(set(python_labels)))}
     repeated = [label for label in classes if label in class_indices]
-    require(not repeated, f"learned before: {repeated}. Use a new model, or ipt_tools.IPTPlus")
+    require(not repeated, f"learned before: {repeated}. Each class is learned in only one phase")
     return list(class_indices), torch.tensor([class_indices[label] for label in python_labels])
 
 
 def check_protocol(train: Split, test: Split, phases: Iterable[Labels]) -> list[list[Label]]:
-    """Return `phases` with Python labels. Raise now any error that would stop a later phase."""
+    """Convert `phases` to Python labels, and raise now any error that would stop a later phase."""
     phase_classes = [to_python_labels(phase) for phase in phases]
     classes = [label for phase in phase_classes for label in phase]
     require(phase_classes and all(phase_classes), "phases must be one or more, and none empty")
@@ -2252,8 +1804,6 @@ def check_protocol(train: Split, test: Split, phases: Iterable[Labels]) -> list[
 
 
 # ---- 11 Training ---------------------------------------------------------------------------------
-
-MIN_PARALLEL_MULTIPLICATIONS = 10_000_000  # per step: by default, 300 classes of ViT-B
 
 
 @contextmanager
@@ -2283,15 +1833,23 @@ def limit_threads(thread_count: int) -> Iterator[None]:
         torch.set_num_threads(previous_count)
 
 
-def choose_thread_count(bank: PrototypeBank, config: Config) -> int:
-    """Return the number of threads for stage 2: one if a step on `bank` is small, else all.
+@contextmanager
+def seed_global_generator(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the generator that dropout uses, on the CPU and on `device`, and then restore it."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if accelerators:  # torch.manual_seed would also seed the devices that are not restored.
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
 
-    More threads gain little on a small step, and they all wait for any whose core is busy.
-    """
-    example_count = len(bank.classes) * config.examples_per_class
-    vector_count = config.batch_size + (config.example_batch or example_count)
-    is_small = vector_count * bank.categories.numel() < MIN_PARALLEL_MULTIPLICATIONS
-    return 1 if is_small else torch.get_num_threads()
+
+def load_tuner_state(tuner: Tuner, state: Mapping[str, Any], device: torch.device) -> None:
+    """Copy `state` into the user's own `tuner`, and prepare that for inference on `device`."""
+    tuner.to(device).eval()
+    with torch.inference_mode():  # Only there can a tuner that was created there be written to.
+        tuner.load_state_dict(state)
 
 
 class LossLog:

@@ -28,7 +28,12 @@ from ipt_tools.experiments.execution.records import (
 )
 from ipt_tools.experiments.execution.runner import execute_batches
 from ipt_tools.experiments.execution.schedule import Schedule, check_order_files, make_schedule
-from ipt_tools.experiments.methods import Method, make_baseline_method, make_joint_method, variant
+from ipt_tools.experiments.methods import (
+    Method,
+    make_fine_tuning_method,
+    make_joint_method,
+    variant,
+)
 from ipt_tools.experiments.options import Options, parse_options
 from ipt_tools.experiments.plan import make_dataset_spec, make_plan
 from ipt_tools.experiments.reporting import demo, drift, figures, forecast, text_tables
@@ -55,9 +60,9 @@ PROMPT_METHODS = [
     make_joint_method(L2P_IPT, "l2p-ipt-joint", "L2P + IPT, joint", paper="l2p-joint"),
 ]
 
-FINE_TUNING = make_baseline_method("Fine-tuning", has_exemplars=False)
+FINE_TUNING = make_fine_tuning_method("Fine-tuning", has_exemplars=False)
 REHEARSAL_BASELINES = [
-    make_baseline_method(title) for title in rivals.BASELINES if title != FINE_TUNING.title
+    make_fine_tuning_method(title) for title in rivals.BASELINES if title != FINE_TUNING.title
 ]
 
 ONE_VECTOR = "1 vector per class"

@@ -1,26 +1,104 @@
-"""The losses, splits, metrics and three stages of ipt.py: offline, on a tiny random ViT."""
+"""The losses, splits, metrics and three stages of ipt.py: offline, on a tiny random ViT.
+
+This file needs only ipt.py beside it.
+"""
 
 import copy
+import json
 import math
 import pickle
 from dataclasses import replace
 
 import numpy as np
+import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 import ipt
-from ipt_tools.tests.helpers import (
-    FAST_CONFIG,
-    PROMPT_CONFIG,
-    assert_identical,
-    assert_models_equal,
-    make_clip,
-    make_embeddings,
-    make_images,
-    train_model,
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+# ---- Synthetic data and a tiny CLIP ----
+
+# At the default scale of 100, the synthetic classes are so easy that they give no gradient.
+FAST_CONFIG = ipt.Config(epochs=3, examples_per_class=3, scale=5)
+PROMPT_CONFIG = replace(
+    FAST_CONFIG, prompts=True, prompt_epochs=2, pool_size=4, prompts_per_image=2
 )
+
+
+def make_clip(directory, name, seed=0, text=(), **vision):
+    """Register a tiny CLIP with open_clip as `name`, and return the path of its random weights.
+
+    `text` and `vision` override the configurations of its two encoders.
+    """
+    config = {
+        "embed_dim": 16,
+        "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 16},
+        "text_cfg": {"context_length": 16, "width": 8, "heads": 1, "layers": 1},
+    }
+    config["vision_cfg"] |= {"layers": 4, **vision}
+    config["text_cfg"].update(text)
+    config_path = directory / f"{name}.json"
+    config_path.write_text(json.dumps(config))
+    open_clip.add_model_config(config_path)
+    weights_path = directory / f"{name}.pt"
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        torch.save(open_clip.create_model(name).state_dict(), weights_path)
+    return weights_path
+
+
+@pytest.fixture(scope="module")
+def tiny_backbone(tmp_path_factory):
+    """The tiny CLIP on the CPU, in float32. Its embeddings have 16 dimensions, its tokens 32."""
+    weights_path = make_clip(tmp_path_factory.mktemp("clip"), "tiny")
+    return ipt.Backbone("tiny", weights_path, device="cpu", precision=torch.float32)
+
+
+def make_embeddings(classes, count=12, seed=0, dim=16):
+    """Return `count` embeddings of each class, and labels. A center depends on the class alone."""
+    labels = np.repeat(classes, count)
+    centers = np.stack([np.random.default_rng(label).normal(size=dim) for label in labels])
+    noise = np.random.default_rng([seed, *classes]).normal(size=centers.shape)
+    return (centers + 0.4 * noise).astype(np.float32), labels.tolist()
+
+
+def make_images(classes, count=6, seed=0):
+    """Return `count` noisy images of each class, and labels. A color depends on the class alone."""
+    labels = np.repeat(classes, count).tolist()
+    rng = np.random.default_rng([seed, *classes])
+    images = []
+    for label in labels:
+        color = np.random.default_rng(label).integers(0, 200, 3)
+        pixels = color + rng.integers(0, 56, (32, 32, 3))
+        images.append(Image.fromarray(pixels.astype(np.uint8)))
+    return images, labels
+
+
+def train_model(config=FAST_CONFIG, phases=([0, 1, 2], [3, 4]), scale=1):
+    """Return an IPT that has learned `phases`, from embeddings multiplied by `scale`."""
+    model = ipt.IPT(config, device="cpu")
+    for classes in phases:
+        x, labels = make_embeddings(classes)
+        model.learn(x * scale, labels)
+    return model
+
+
+def assert_identical(actual, expected):
+    """Assert that two tensors, or collections of them, are exactly equal."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_models_equal(model, expected_model):
+    """Assert that two IPTs have the same classes, prototypes and tuner state."""
+    assert model.classes == expected_model.classes
+    assert_identical(model.bank.categories, expected_model.bank.categories)
+    assert_identical(model.bank.examples, expected_model.bank.examples)
+    assert_identical(model.state_dict()["tuner"], expected_model.state_dict()["tuner"])
+
 
 # ---- Equations, against cases worked by hand ----
 
@@ -223,8 +301,7 @@ def test_learn_repeats_a_small_phase_to_match_the_old_examples(monkeypatch, repe
 
 def test_sample_epoch_indices_repeats_all_samples_equally():
     rng = torch.Generator().manual_seed(0)
-    phase = ipt.Phase([0], torch.ones(10, 2), torch.zeros(10), None, rng)
-    counts = torch.stack([ipt.sample_epoch_indices(phase, 25).bincount() for _ in range(200)])
+    counts = torch.stack([ipt.sample_epoch_indices(10, 25, rng).bincount() for _ in range(200)])
     assert counts.unique().tolist() == [2, 3]
     assert counts.float().mean(dim=0).tolist() == pytest.approx([2.5] * 10, abs=0.15)
 
@@ -383,7 +460,7 @@ def test_prompt_pool_initializes_keys_once_so_that_all_are_selected(tiny_backbon
     model = ipt.IPT(PROMPT_CONFIG, tiny_backbone)
     images, labels = make_images(range(4))
     model.learn(images, labels)
-    keys = model.tuner.keys
+    keys = model.tuner.keys.detach().clone()
     selected_indices = ipt.similarity(tiny_backbone.encode(images), keys).topk(2).indices
     assert len(selected_indices.unique()) == 4
     model.learn(*make_images([5, 6]))
@@ -467,16 +544,118 @@ def test_train_tuner_classifies_among_the_new_classes_and_adds_the_tuner_loss(ti
 
 
 @pytest.mark.parametrize("config", [FAST_CONFIG, PROMPT_CONFIG])
-def test_custom_tuner_replaces_the_prompt_pool(tiny_backbone, tmp_path, config):
+@pytest.mark.parametrize("learning_rate", [None, 0.05])
+def test_custom_tuner_is_updated_in_place_at_its_own_learning_rate(tiny_backbone, tmp_path, config, learning_rate):
     model = ipt.IPT(replace(config, prompt_epochs=1), tiny_backbone)
-    initial_tuner = Adapter(16, 16)
-    model.tuner = initial_tuner
+    tuner = Adapter(16, 16)
+    if learning_rate:
+        tuner.learning_rate = learning_rate
+    weight = tuner.weight
+    initial_weight = weight.detach().clone()
+    model.tuner = tuner
     model.learn(*make_images([0, 1]))
+    assert model.tuner is tuner
+    assert not tuner.training
     # Adam's first step changes a weight by the learning rate.
-    max_change = (model.tuner.weight - initial_tuner.weight).abs().max().item()
-    assert max_change == pytest.approx(0.001, 0.01)
+    max_change = (weight - initial_weight).abs().max().item()
+    assert max_change == pytest.approx(learning_rate or 0.001, 0.01)
     with pytest.raises(ValueError, match="state_dict"):
         model.save(tmp_path / "model.ipt")
+
+
+@pytest.mark.parametrize("is_weight_frozen", [False, True])
+def test_train_tuner_rejects_a_tuner_that_acts_through_a_permanent_hook(tiny_backbone, is_weight_frozen):
+    """The hook calls the user's tuner, so the copy in training gets no gradient."""
+
+    class HookedTuner(torch.nn.Linear):
+        def forward(self, backbone, pixels, x):
+            return backbone.features(pixels), x.new_zeros(len(x))
+
+    tuner = HookedTuner(32, 32).requires_grad_(not is_weight_frozen)
+    tuner.bias.requires_grad_()
+    initial_state = copy.deepcopy(tuner.state_dict())
+    model = ipt.IPT(FAST_CONFIG, tiny_backbone)
+    model.tuner = tuner
+    layer = tiny_backbone.vit.ln_post
+    hook = layer.register_forward_hook(lambda module, inputs, output: output @ tuner.weight)
+    with hook, pytest.raises(ValueError, match=r"no parameter .* gets a gradient.*LoRA recipe"):
+        model.learn(*make_images([0, 1]))
+    assert model.classes == []
+    assert tuner.weight.grad is None
+    assert_identical(tuner.state_dict(), initial_state)
+
+
+def test_train_tuner_rejects_trainable_layers_of_the_backbone_but_accepts_a_copy(tiny_backbone):
+    class EncoderTuner(torch.nn.Module):
+        def __init__(self, vit):
+            super().__init__()
+            self.vit = vit
+            vit.ln_post.requires_grad_()
+
+        def forward(self, backbone, pixels, x):
+            return self.vit(pixels), x.new_zeros(len(x))
+
+    backbone = copy.deepcopy(tiny_backbone)
+    model = ipt.IPT(replace(FAST_CONFIG, prompt_epochs=1), backbone)
+    model.tuner = EncoderTuner(backbone.vit)
+    with pytest.raises(ValueError, match="trains parameters of the backbone"):
+        model.learn(*make_images([0, 1]))
+    model.tuner = EncoderTuner(copy.deepcopy(backbone.vit))
+    model.learn(*make_images([0, 1]))
+    assert not torch.equal(model.tuner.vit.ln_post.weight, backbone.vit.ln_post.weight)
+    assert_identical(backbone.vit.state_dict(), tiny_backbone.vit.state_dict())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_tuner_dropout_follows_the_seed_and_leaves_the_global_generator_unchanged(device):
+    masks = []
+
+    class DropoutAdapter(Adapter):
+        def forward(self, backbone, pixels, x):
+            masks.append(F.dropout(x.new_ones(64), training=self.training).tolist())
+            return super().forward(backbone, pixels, x)
+
+    get_rng_state = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
+    for seed in 0, 0, 1:
+        model = ipt.IPT(replace(FAST_CONFIG, prompt_epochs=1, seed=seed), device=device)
+        model.tuner = DropoutAdapter(16, 16)
+        torch.rand(1, device=device)
+        rng_state = get_rng_state()
+        model.learn(*make_embeddings([0, 1]))
+        assert torch.equal(get_rng_state(), rng_state)
+    assert masks[0] == masks[1] != masks[2]
+
+
+def test_state_dict_is_a_snapshot_and_a_mismatched_state_changes_nothing():
+    model = ipt.IPT(replace(FAST_CONFIG, prompt_epochs=1), device="cpu")
+    model.tuner = Adapter(16, 16)
+    states = []
+    scores = []
+    x, _ = make_embeddings([0, 2], seed=1)
+    for classes in [0, 1], [2, 3]:
+        model.learn(*make_embeddings(classes))
+        states.append(model.state_dict())
+        scores.append(model.scores(x))
+    for state, expected in zip(states, scores, strict=True):
+        model.load_state_dict(state)
+        assert_identical(model.scores(x), expected)
+
+    states[0]["tuner"]["bias"] = torch.zeros(3)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        model.load_state_dict(states[0])
+    assert_identical(model.scores(x), scores[1])
+
+
+def test_head_that_was_taken_in_inference_mode_can_be_trained_through():
+    with torch.inference_mode():
+        model = ipt.IPT(replace(FAST_CONFIG, prompt_epochs=1), device="cpu")
+        model.tuner = Adapter(16, 16)
+        model.learn(*make_embeddings([0, 1]))
+        head = model.head()
+    x = torch.ones(2, 16, requires_grad=True)
+    head(x).sum().backward()
+    assert x.grad.any()
+    assert head.tuner.weight.grad.any()
 
 
 def test_custom_tuner_under_its_own_autocast_uses_its_current_weights(tiny_backbone):
@@ -503,8 +682,8 @@ def test_custom_tuner_without_a_backbone_trains_on_embeddings_alone():
             return super().forward(backbone, pixels, x)
 
     model = ipt.IPT(replace(FAST_CONFIG, prompt_epochs=2), device="cpu")
-    initial_tuner = RecordingAdapter(16, 16)
-    model.tuner = initial_tuner
+    model.tuner = RecordingAdapter(16, 16)
+    initial_tuner = copy.deepcopy(model.tuner)
     x, labels = make_embeddings([0, 1, 2])
     model.learn(x, labels)
     assert calls == [(None, None, 32), (None, None, 4)] * 2

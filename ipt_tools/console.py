@@ -17,6 +17,13 @@ def parse_positive_int(text: str) -> int:
     return int(text)
 
 
+def parse_nonnegative_int(text: str) -> int:
+    """Return `text` as an integer of at least 0."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a non-negative integer, got {text!r}")
+    return int(text)
+
+
 def print_to_stderr(message: object) -> None:
     """Print `message` above any progress bar, with control characters escaped."""
     lines = [escape_control_characters(line) for line in str(message).split("\n")]

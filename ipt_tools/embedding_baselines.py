@@ -10,6 +10,7 @@ lazy from sklearn.linear_model import LogisticRegression
 
 import ipt
 from ipt import Inputs, Label, Labels, Text
+from ipt_tools.learner import Learner
 from ipt_tools.plus.classifier import estimate_shared_covariance
 
 type Statistics = dict[str, Tensor]
@@ -20,12 +21,12 @@ MIN_STD = 1e-6  # Keeps identical samples from causing a division by zero.
 L2_PENALTY = 30.0  # Against the summed loss, on features of variance 1. Chosen on held-out data.
 
 
-class EmbeddingBaseline(ipt.Learner):
+class EmbeddingBaseline(Learner):
     """A subclass defines the statistics that it stores, on the CPU, and may define its scores.
 
     Args:
         inner: Ignored. Given IPT+'s concatenated features, a baseline treats all of them alike.
-        **options: The keyword arguments of `ipt.Learner`.
+        **options: The keyword arguments of `Learner`.
     """
 
     def __init__(self, inner: int = 0, **options: Any) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, SoftFileLock, Timeout, lock_descriptor
 
+import ipt
 from ipt_tools.console import print_to_stderr
 
 LOCK_FILE_MODE = 0o666  # Taking a lock needs write access to its file, which holds no data.
@@ -71,3 +72,11 @@ def share_lock_file(descriptor: int) -> None:
     """Let every user lock the file of `descriptor`, if it is ours and its mount has modes."""
     with suppress(OSError):
         os.fchmod(descriptor, LOCK_FILE_MODE)
+
+
+def remove_temporary_files(path: Path) -> None:
+    """Delete what killed writes to `path` have left. Hold the lock that excludes other writers."""
+    target = path.resolve()
+    for temp_path in target.parent.glob(f"{ipt.get_temp_prefix(target)}-*.tmp"):
+        with suppress(OSError):
+            temp_path.unlink()

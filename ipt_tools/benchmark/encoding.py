@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import ipt
-from ipt_tools.acceleration.backbone import AcceleratedBackbone
+from ipt_tools.acceleration.cuda_backbone import CudaBackbone
 from ipt_tools.benchmark.harness import (
-    BASELINE_BATCH_SIZE,
-    BASELINE_WORKER_COUNT,
+    REFERENCE_BATCH_SIZE,
+    REFERENCE_WORKER_COUNT,
     ROUND_COUNT,
     Table,
     has_bfloat16,
@@ -36,7 +36,7 @@ from ipt_tools.experiments.data.encoders import describe_encoder
 from ipt_tools.image_directories import find_images, find_images_by_class
 
 # What a user would run instead of the `ipt` command. It only encodes the images.
-BASELINE_SCRIPT = """
+REFERENCE_SCRIPT = """
 import pathlib, sys, open_clip, torch, PIL.Image
 model, transform = open_clip.create_model_from_pretrained(**{kwargs!r}, device={device!r})
 source = pathlib.Path(sys.argv[1])
@@ -68,7 +68,7 @@ def benchmark_loading(options: Namespace) -> Table:
         pixels[0].cpu()
 
     implementations: dict[str, Callable[[], None]] = {}
-    for worker_count in 0, BASELINE_WORKER_COUNT:
+    for worker_count in 0, REFERENCE_WORKER_COUNT:
         loader = make_data_loader(paths, transform, worker_count, options.device)
         implementations[f"DataLoader, {worker_count} workers"] = partial(consume_batches, loader)
     implementations["ours"] = lambda: consume_batches(backbone.batches(paths))
@@ -91,7 +91,7 @@ def benchmark_encoding(options: Namespace) -> Table:
     encoder = describe_encoder(
         options.backbone, options.weights, options.quick_gelu, options.device, None, accelerate=True
     )
-    implementations["ipt.Backbone"] = partial(backbone.encode, images)
+    implementations["FastBackbone"] = partial(backbone.encode, images)
 
     def fill_empty_cache(image_encoder: ImageEncoder) -> Tensor:
         cache = Path(tempfile.mkdtemp(dir=options.temporary_directory))
@@ -99,7 +99,7 @@ def benchmark_encoding(options: Namespace) -> Table:
         return torch.from_numpy(image_encoder.embed(keys, cache / "embeddings", wide=False))
 
     with ImageEncoder(encoder, images) as image_encoder:
-        is_accelerated = isinstance(image_encoder.backbone, AcceleratedBackbone)
+        is_accelerated = isinstance(image_encoder.backbone, CudaBackbone)
         name = "the experiments, --accelerate" if is_accelerated else "the experiments"
         implementations[name] = partial(fill_empty_cache, image_encoder)
         return tabulate_encoders(time_best_rounds(implementations), "Images/s")
@@ -111,7 +111,7 @@ def make_open_clip_encoders(
     """Return functions that encode `images` with open_clip. The first is the baseline."""
     device = options.device
     model, transform = load_open_clip(options)
-    worker_count = 0 if device.type == "cpu" else BASELINE_WORKER_COUNT
+    worker_count = 0 if device.type == "cpu" else REFERENCE_WORKER_COUNT
 
     @torch.no_grad()
     def encode_batches(batches: Iterable[Tensor], autocast: bool) -> Tensor:
@@ -142,7 +142,7 @@ def benchmark_names(options: Namespace) -> Table:
     @torch.no_grad()
     def encode_with_open_clip() -> Tensor:
         tokens = open_clip.get_tokenizer(options.backbone)(prompts).to(options.device)
-        batches = tokens.split(BASELINE_BATCH_SIZE)
+        batches = tokens.split(REFERENCE_BATCH_SIZE)
         return torch.cat([model.encode_text(batch) for batch in batches]).cpu()
 
     implementations: dict[str, Callable[[], Tensor]] = {
@@ -176,7 +176,7 @@ def benchmark_command(options: Namespace) -> Table:
     paths = [
         path for class_paths in find_images_by_class(directory).values() for path in class_paths
     ]
-    script = BASELINE_SCRIPT.format(
+    script = REFERENCE_SCRIPT.format(
         kwargs=ipt.resolve_clip_kwargs(options.backbone, options.weights, options.quick_gelu),
         device=options.device.type,
         autocast=has_bfloat16(options.device),

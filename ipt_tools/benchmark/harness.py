@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import ipt
-from ipt_tools.acceleration.backbone import MAX_DECODING_PROCESSES
+from ipt_tools.acceleration.cuda_backbone import MAX_DECODING_PROCESSES
+from ipt_tools.acceleration.fast_backbone import FastBackbone
 from ipt_tools.machine import count_cores
 
 type Table = list[list[str]]  # The header, then the rows.
 
 ROUND_COUNT = 3
-BASELINE_BATCH_SIZE = 32
-BASELINE_WORKER_COUNT = min(count_cores(), MAX_DECODING_PROCESSES)  # As many as decode for ours.
+REFERENCE_BATCH_SIZE = 32
+REFERENCE_WORKER_COUNT = min(count_cores(), MAX_DECODING_PROCESSES)  # As many as decode for ours.
 
 
 def time_call(function: Callable[[], Any]) -> tuple[float, Any]:
@@ -46,9 +47,9 @@ def time_best_rounds(functions: Mapping[str, Callable[[], Any]]) -> dict[str, tu
     return best_rounds
 
 
-def load_backbone(options: Namespace) -> ipt.Backbone:
-    """Return the `ipt.Backbone` that `options` name."""
-    return ipt.Backbone(
+def load_backbone(options: Namespace) -> FastBackbone:
+    """Load the backbone that `options` name."""
+    return FastBackbone(
         options.backbone, options.weights, quick_gelu=options.quick_gelu, device=options.device
     )
 
@@ -70,7 +71,7 @@ def make_data_loader(
     transform: Any,
     worker_count: int,
     device: torch.device,
-    batch_size: int = BASELINE_BATCH_SIZE,
+    batch_size: int = REFERENCE_BATCH_SIZE,
 ) -> DataLoader[Any]:
     """Return a DataLoader with persistent workers that applies `transform` to `images`."""
     return DataLoader(

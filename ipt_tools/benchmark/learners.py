@@ -17,7 +17,7 @@ from torch import Tensor
 
 import ipt
 from ipt_tools import IPTPlus, rivals
-from ipt_tools.acceleration.backbone import accelerate_backbone
+from ipt_tools.acceleration.cuda_backbone import accelerate_backbone
 from ipt_tools.benchmark.harness import Table, load_backbone, time_call
 from ipt_tools.experiments.data.custom_datasets import load_embeddings_file
 from ipt_tools.experiments.options import LARGE_BATCH
@@ -91,7 +91,7 @@ def benchmark_prototypes(options: Namespace) -> Table:
     phases = ipt.split_classes(ipt.class_order(dataset.classes), "PHI", 5)
     device = options.device
 
-    def time_run(model: ipt.Learner) -> tuple[float, ipt.Result]:
+    def time_run(model: ipt.IncrementalModel) -> tuple[float, ipt.Result]:
         splits = (dataset.train, dataset.test)
         return time_call(partial(ipt.evaluate, model, *splits, phases, text=dataset.text))
 

@@ -15,10 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ipt
 from ipt_tools import rivals
-from ipt_tools.acceleration.backbone import accelerate_backbone
+from ipt_tools.acceleration.cuda_backbone import accelerate_backbone
 from ipt_tools.benchmark.harness import (
-    BASELINE_BATCH_SIZE,
-    BASELINE_WORKER_COUNT,
+    REFERENCE_BATCH_SIZE,
+    REFERENCE_WORKER_COUNT,
     Table,
     has_bfloat16,
     load_backbone,
@@ -47,7 +47,7 @@ class StepTimer:
     def __init__(self, step_count: int, device: torch.device) -> None:
         self.step_count = step_count
         self.warmup_count = max(1, round(WARMUP_FRACTION * step_count))
-        self.epoch_images = BASELINE_BATCH_SIZE * (step_count + 2 * self.warmup_count)
+        self.epoch_images = REFERENCE_BATCH_SIZE * (step_count + 2 * self.warmup_count)
         self.device = device
         self.call_count = 0
         self.timestamps: list[float] = []
@@ -63,7 +63,7 @@ class StepTimer:
         start_time, end_time = self.timestamps
         self.timestamps = []
         self.call_count = 0
-        return BASELINE_BATCH_SIZE * self.step_count / (end_time - start_time)
+        return REFERENCE_BATCH_SIZE * self.step_count / (end_time - start_time)
 
 
 def benchmark_training(options: Namespace) -> Table:
@@ -140,11 +140,11 @@ def count_image_flops(
     plain: PlainICaRL | PlainL2P, image_size: Sequence[int], device: torch.device
 ) -> float:
     """Return the operations per image in the matrix products of a step of `plain`."""
-    pixels = torch.randn(BASELINE_BATCH_SIZE, 3, *image_size, device=device)
-    y = torch.zeros(BASELINE_BATCH_SIZE, dtype=torch.long, device=device)
+    pixels = torch.randn(REFERENCE_BATCH_SIZE, 3, *image_size, device=device)
+    y = torch.zeros(REFERENCE_BATCH_SIZE, dtype=torch.long, device=device)
     with FlopCounterMode(display=False) as counter:
         plain.run_step(pixels, y, autocast=has_bfloat16(device))
-    return float(counter.get_total_flops() / BASELINE_BATCH_SIZE)
+    return float(counter.get_total_flops() / REFERENCE_BATCH_SIZE)
 
 
 def time_plain_steps(
@@ -152,9 +152,9 @@ def time_plain_steps(
 ) -> dict[str, float]:
     """Measure the images per second of `plain`, under autocast where that is fast."""
     device = timer.device
-    worker_count = 0 if device.type == "cpu" else BASELINE_WORKER_COUNT
+    worker_count = 0 if device.type == "cpu" else REFERENCE_WORKER_COUNT
     loader = make_data_loader(images, transform, worker_count, device)
-    y = torch.arange(BASELINE_BATCH_SIZE, device=device) % CLASSES_PER_PHASE
+    y = torch.arange(REFERENCE_BATCH_SIZE, device=device) % CLASSES_PER_PHASE
     autocast = has_bfloat16(device)
     for pixels in islice(loader, timer.warmup_count + timer.step_count):
         plain.run_step(pixels.to(device, non_blocking=True), y, autocast)

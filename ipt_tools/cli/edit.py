@@ -18,7 +18,7 @@ from ipt_tools.image_directories import (
     list_subdirectories,
     normalize_unicode,
 )
-from ipt_tools.locks import hold_lock
+from ipt_tools.locks import hold_lock, remove_temporary_files
 
 
 def run_learn(args: Namespace) -> None:
@@ -65,6 +65,7 @@ def edit_model(args: Namespace) -> Iterator[TrackedModel]:
         tracked = TrackedModel(model)
         yield tracked
         tracked.save(args.model)
+        remove_temporary_files(path)
     print(format_table(tracked.report))
     class_count = "1 class" if len(model.classes) == 1 else f"{len(model.classes)} classes"
     print(f"{escape_control_characters(str(args.model))} has {class_count}.")

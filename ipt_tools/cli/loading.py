@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import ipt
+from ipt_tools.acceleration.fast_backbone import FastBackbone
+from ipt_tools.acceleration.preprocessing import load_image
 from ipt_tools.plus.model import IPTPlus, load
 
 type Model = ipt.IPT | IPTPlus
@@ -20,7 +22,8 @@ def open_model(args: Namespace, require_backbone: bool = True) -> Model:
     if args.weights:
         metadata = ipt.read_model_file(args.model)["backbone"]
         ipt.require(metadata, no_backbone_message)
-        backbone = ipt.restore_backbone(metadata, weights=args.weights, device=args.device)
+        arguments = ipt.get_backbone_arguments(metadata) | {"weights": args.weights}
+        backbone = FastBackbone(**arguments, device=args.device)
     model = load(args.model, backbone, device=args.device)
     ipt.require(model.backbone or not require_backbone, no_backbone_message)
     return model
@@ -31,7 +34,7 @@ def open_or_create_model(args: Namespace) -> Model:
     if not args.model.exists():
         name = args.backbone or DEFAULT_BACKBONE
         weights = args.weights or DEFAULT_WEIGHTS
-        backbone = ipt.Backbone(name, weights, quick_gelu=args.quick_gelu, device=args.device)
+        backbone = FastBackbone(name, weights, quick_gelu=args.quick_gelu, device=args.device)
         return ipt.IPT(backbone=backbone) if args.method == "ipt" else IPTPlus(backbone)
 
     model = open_model(args)
@@ -59,7 +62,7 @@ def find_image_errors(paths: Iterable[Path]) -> dict[Path, str]:
     errors = {}
     for path in paths:
         try:
-            ipt.load_image(path)
+            load_image(path)
         except ValueError as error:
             errors[path] = str(error)
     return errors

@@ -151,7 +151,7 @@ def make_joint_method(method: Method, key: str, title: str, paper: str) -> Metho
     return replace(method, key=key, title=title, paper=paper, joint=True)
 
 
-def make_baseline_method(title: str, has_exemplars: bool = True) -> Method:
+def make_fine_tuning_method(title: str, has_exemplars: bool = True) -> Method:
     """Return the method for `rivals.BASELINES[title]`. Its key is `title` in lowercase."""
     make = rivals.BASELINES[title]
     key = title.lower()

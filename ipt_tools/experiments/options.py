@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import ipt
-from ipt_tools.console import parse_positive_int
+from ipt_tools.console import parse_nonnegative_int, parse_positive_int
 from ipt_tools.experiments.data.published_datasets import PUBLISHED_DATASETS
 from ipt_tools.experiments.methods import Method
 from ipt_tools.experiments.orders import PODNET, Order, read_order_file
@@ -363,13 +363,6 @@ def add_execution_flags(parser: argparse.ArgumentParser) -> None:
 
 
 # ---- Argument types ------------------------------------------------------------------------------
-
-
-def parse_nonnegative_int(text: str) -> int:
-    """Return `text` as an integer of at least 0."""
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a non-negative integer, got {text!r}")
-    return int(text)
 
 
 def parse_order(text: str) -> Order:

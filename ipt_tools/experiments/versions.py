@@ -27,19 +27,20 @@ IPT_FILE = Path(ipt.__file__)
 SHARED_CODE_BANNER = b"# ---- 6 "
 # These learners use only the shared code of ipt.py, so an edit to a loss of IPT spares their runs.
 INDEPENDENT_OF_IPT = ("ipt_tools.rivals", "ipt_tools.plus", "ipt_tools.embedding_baselines")
+SHARED_PACKAGE = "ipt_tools.acceleration"  # ENCODER_VERSION covers it.
 LIBRARY_DIRECTORIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 
 
 @cache
 def find_source_files(module: str) -> tuple[Path, ...]:
-    """Return the source files of `module` and of all that it imports, other than libraries."""
+    """Find the source files of `module` and of its imports, except shared code and libraries."""
     ipt.require(get_source_file(module), f"{module} has no source file, so edits would be missed")
     own_packages = ("ipt", "ipt_tools", module.partition(".")[0])  # Even if they are installed.
     files: list[Path] = []
     queue = [module]
     for name in queue:
         file = get_source_file(name)
-        if file is None or file in files:
+        if file is None or file in files or name.startswith(SHARED_PACKAGE):
             continue
         is_installed = any(file.is_relative_to(directory) for directory in LIBRARY_DIRECTORIES)
         if is_installed and name.partition(".")[0] not in own_packages:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import ipt
+from ipt_tools.acceleration.vit import run_vit_body, run_vit_head
 
 # The fraction of patches excluded on each side, which leaves 3x3 of ViT-B/32's 7x7. Fitted.
 MARGIN = 2 / 7
@@ -41,6 +42,8 @@ def extract_features(backbone: ipt.Backbone, pixels: Tensor) -> Tensor:
         mean = patches[:, top : height - top, left : width - left].float().mean(dim=(1, 2))
         pooled.append(F.normalize(mean - mean.mean(dim=1, keepdim=True)))
 
-    embedding = backbone.features(pixels, block_hook=pool_patches)
+    with backbone.autocast():
+        tokens, _ = run_vit_body(backbone.vit, pixels, block_hook=pool_patches)
+        embedding = run_vit_head(backbone.vit, tokens, None).float()
     intermediate = torch.stack(pooled[select_intermediate_blocks(backbone.vit)]).sum(dim=0)
     return torch.cat([F.normalize(embedding), F.normalize(intermediate)], dim=1)

@@ -17,11 +17,12 @@ from ipt import (
     Inputs,
     Label,
     Labels,
-    Learner,
     Progress,
     Text,
     require,
 )
+from ipt_tools.acceleration.fast_backbone import load_saved_backbone
+from ipt_tools.learner import Learner
 from ipt_tools.plus.classifier import Classifier
 from ipt_tools.plus.features import extract_features, get_intermediate_dim
 from ipt_tools.plus.statistics import (
@@ -214,7 +215,7 @@ class IPTPlus(Learner):
 
     def _require_statistics(self) -> SufficientStatistics:
         if self.statistics is None:
-            raise ValueError("the model has learned no class yet: call learn first")
+            raise ValueError(ipt.NOT_FITTED_MESSAGE)
         return self.statistics
 
     def _set_statistics(self, statistics: SufficientStatistics | None) -> None:
@@ -257,6 +258,7 @@ class IPTPlus(Learner):
 
         Pass `backbone` if its weights have moved.
         """
+        backbone = backbone or load_saved_backbone(path, options.get("device"))
         state, backbone = ipt.read_model(path, "IPT+", backbone, options.get("device"))
         model = cls(backbone, **options)
         model.load_state_dict(state)
@@ -294,4 +296,5 @@ def limit_threads_if_small(multiplication_count: int) -> AbstractContextManager[
 def load(path: File, backbone: Backbone | None = None, **options: Any) -> ipt.IPT | IPTPlus:
     """Return the IPT or IPT+ model saved at `path`. The arguments are as in its class's `load`."""
     model_class = ipt.IPT if ipt.read_model_file(path)["kind"] == "IPT" else IPTPlus
+    backbone = backbone or load_saved_backbone(path, options.get("device"))
     return model_class.load(path, backbone, **options)

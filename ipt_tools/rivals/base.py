@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import ipt
+from ipt_tools.acceleration.fast_backbone import FastBackbone
+from ipt_tools.learner import Learner
 
 from .exemplars import ExemplarBuffer, select_by_herding
 from .images import load_source, sample_crops
@@ -74,13 +76,13 @@ class Phase[N: Network]:
         return replace(self, images=ipt.select_indices(self.images, indices), y=self.y[indices])
 
 
-class FineTuningBaseline[N: Network](ipt.Learner):
+class FineTuningBaseline[N: Network](Learner):
     """Learns classes phase by phase, from paths or PIL images, on a copy of the image encoder.
 
     Args:
         backbone: The pre-trained plain ViT, which is not modified.
         settings: The hyperparameters.
-        **options: The keyword arguments of `ipt.Learner`.
+        **options: The keyword arguments of `Learner`.
     """
 
     network_type: type[N]
@@ -90,7 +92,7 @@ class FineTuningBaseline[N: Network](ipt.Learner):
         self, backbone: ipt.Backbone, settings: Settings | None = None, **options: Any
     ) -> None:
         super().__init__(backbone, **options)
-        self.backbone = backbone
+        self.backbone = FastBackbone.wrap(backbone)  # Its `batches` can load crops and exemplars.
         self.settings = settings or Settings()
         self.network = self.network_type(backbone)
         self.exemplars = ExemplarBuffer()
@@ -268,7 +270,7 @@ class FineTuningBaseline[N: Network](ipt.Learner):
 
     def prepare_forward(self, network: N) -> Callable[[Tensor], Tensor]:
         """Return the forward pass of `network`: a CUDA graph if the backbone is accelerated."""
-        # `AcceleratedBackbone` is not imported, or an edit to it would invalidate stored runs.
+        # `CudaBackbone` imports this package, so it cannot be imported here.
         capture_network = getattr(self.backbone, "capture_network", None)
         return capture_network(network, self.settings.batch_size) if capture_network else network
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import ipt
+from ipt_tools.acceleration.vit import run_vit_body, run_vit_last_block
 
 from .base import FineTuningBaseline, Phase
 from .network import Network, make_zero_linear
@@ -75,7 +76,7 @@ class TaskNetwork(Network):
         task_mask = task_tokens.new_full((task_count, task_count), -torch.inf).fill_diagonal_(0)
         mask = F.pad(task_mask, (0, tokens.shape[1]))  # (T, T + L), added to the attention logits
         all_tokens = torch.cat([task_tokens.expand(len(tokens), -1, -1), tokens], dim=1)
-        return ipt.run_vit_last_block(self.tower, all_tokens, task_count, mask)
+        return run_vit_last_block(self.tower, all_tokens, task_count, mask)
 
     def compute_logits(self, features: Tensor) -> Tensor:
         return torch.cat([head(features[:, t]) for t, head in enumerate(self.heads)], dim=1)
@@ -107,7 +108,7 @@ class DyTox(FineTuningBaseline[TaskNetwork]):
         """Set the new token to the query that CLIP's last block expects: a mean class token."""
 
         def compute_class_tokens(pixels: Tensor) -> Tensor:
-            tokens, _ = ipt.run_vit_body(self.network.tower, pixels)
+            tokens, _ = run_vit_body(self.network.tower, pixels)
             return tokens[:, 0]
 
         new_images = phase.images[phase.exemplar_count :]

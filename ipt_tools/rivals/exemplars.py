@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-import ipt
+from ipt_tools.acceleration.preprocessing import Pixels
 
 from .images import load_source
 
@@ -31,7 +31,7 @@ def select_by_herding(features: Tensor, count: int) -> list[int]:
     return indices
 
 
-def to_exemplar(source: Any, max_side: int) -> ipt.Pixels:
+def to_exemplar(source: Any, max_side: int) -> Pixels:
     """Return the pixels of `source`, downscaled if its short side exceeds `max_side`."""
     image = load_source(source)
     factor = max_side / min(image.size)
@@ -45,7 +45,7 @@ def to_exemplar(source: Any, max_side: int) -> ipt.Pixels:
 class ExemplarBuffer:
     """Exemplars as 8-bit arrays on the CPU, class after class."""
 
-    images: tuple[ipt.Pixels, ...] = ()
+    images: tuple[Pixels, ...] = ()
     class_indices: tuple[int, ...] = ()
 
     @property

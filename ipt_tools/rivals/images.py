@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-import ipt
+from ipt_tools.acceleration.preprocessing import load_image
 
 MIN_CROP_AREA = 0.5  # As a fraction of the image's area.
 MAX_CROP_ASPECT = 4 / 3  # A crop's aspect ratio lies between the reciprocal of this and this.
@@ -69,4 +69,4 @@ def load_source(source: Any) -> Image.Image:
         return source.apply(load_source(source.source))
     if isinstance(source, np.ndarray):
         return Image.fromarray(source)
-    return ipt.load_image(source)
+    return load_image(source)

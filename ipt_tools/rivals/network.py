@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 import ipt
+from ipt_tools.acceleration.fast_backbone import FastBackbone
+from ipt_tools.acceleration.vit import run_vit_body, run_vit_head
 
 ENCODER_PREFIX = "tower."  # Of the image encoder's keys in a saved state.
 
@@ -31,12 +33,12 @@ class Network(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         """Return the features of `pixels` in float32. Only the encoder runs in mixed precision."""
         with torch.autocast(self.device.type, torch.bfloat16, self.precision == torch.bfloat16):
-            tokens, _ = ipt.run_vit_body(self.tower, pixels)
+            tokens, _ = run_vit_body(self.tower, pixels)
             return self.pool_tokens(tokens).float()
 
     def pool_tokens(self, tokens: Tensor) -> Tensor:
         """Return CLIP's embeddings (B, D), from `tokens` (B, L, W) that enter the last block."""
-        return ipt.run_vit_head(self.tower, tokens, None)
+        return run_vit_head(self.tower, tokens, None)
 
     def compute_logits(self, features: Tensor) -> Tensor:
         """Return the concatenated outputs (B, C) of all heads for `features`."""
@@ -53,9 +55,9 @@ def copy_encoder_in_float32(backbone: ipt.Backbone) -> Any:
     From weights that lie exactly on bfloat16 values, autocast would round every small update away.
     """
     ipt.require(backbone.vit, f"fine-tuning needs a plain ViT, got {backbone.identity['name']}")
-    if backbone.precision != torch.float32:
-        overrides = {"device": backbone.device, "precision": torch.float32}
-        backbone = ipt.restore_backbone(backbone.identity, **overrides)
+    if any(parameter.dtype != torch.float32 for parameter in backbone.vit.parameters()):
+        arguments = ipt.get_backbone_arguments(backbone.identity)
+        backbone = FastBackbone(**arguments, device=backbone.device, precision=torch.float32)
     return copy.deepcopy(backbone.vit)
 
 

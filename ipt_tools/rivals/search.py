@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ipt
-from ipt_tools.console import parse_positive_int
+from ipt_tools.acceleration.fast_backbone import FastBackbone
+from ipt_tools.console import parse_nonnegative_int, parse_positive_int
 from ipt_tools.experiments.data.custom_datasets import load_custom_dataset
 from ipt_tools.rivals import BASELINES, Settings
 
@@ -34,6 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--phases", type=parse_positive_int, default=3, help="of equal size")
     add("--images", type=parse_positive_int, default=25, help="training images per class")
     add("--held-out", type=parse_positive_int, default=20, help="per class, up to a fifth")
+    add("--group-depth", type=parse_nonnegative_int, help="as in run_experiments.py")
     add("--exemplars", type=parse_positive_int, default=4, help="per class")
     add("--epochs", type=parse_positive_int, default=2, help="per phase")
     add("--seed", type=int, default=0, help="of the class order and the training")
@@ -43,14 +45,15 @@ def build_parser() -> argparse.ArgumentParser:
 def search_learning_rates(options: argparse.Namespace) -> None:
     """Print each method's accuracy at each of `options.rates`, and its rate with the best AIA."""
     dataset = load_custom_dataset(options.directory, held_out=True)
-    dataset = dataset.subsample(options.classes, options.images, options.held_out, held_out=True)
+    sizes = (options.classes, options.images, options.held_out)
+    dataset = dataset.subsample(*sizes, held_out=True, group_depth=options.group_depth)
     order = ipt.class_order(dataset.classes, options.seed)
     phases = ipt.split_classes(order, "PNI", options.phases)
     settings_by_rate = {
         rate: Settings(options.epochs, options.exemplars, learning_rate=rate, seed=options.seed)
         for rate in options.rates
     }
-    backbone = ipt.Backbone(options.backbone, options.weights)
+    backbone = FastBackbone(options.backbone, options.weights)
 
     print(f"{'method':<12}{'rate':>9}{'average':>9}{'final':>7}")
     for name in options.methods:

@@ -6,54 +6,27 @@ import gzip
 import json
 import os
 import pickle
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import open_clip
 import pytest
 import torch
 import torchvision
-from PIL import Image
 from scipy.io import savemat
 from timm.data.imagenet_info import ImageNetInfo
 
-import ipt
 import run_experiments
 from ipt_tools import IPTPlus
 from ipt_tools.experiments.options import parse_options
 from ipt_tools.experiments.plan import make_plan
+from test_ipt import make_clip, make_embeddings, make_images
 
 ROOT = Path(__file__).parents[2]
 # Models saved by earlier releases. Commit d35526c wrote those named v1 (format 1), 484d632 v2 and
 # 0e2aec6 v3. Commit b83f572 wrote those named 0.4, which are of format 3 too.
 FIXTURES = Path(__file__).with_name("fixtures")
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
 # ---- Backbones ----
-
-
-def make_clip(directory, name, seed=0, text=(), **vision):
-    """Register a tiny CLIP with open_clip as `name`, and return the path of its random weights.
-
-    `text` and `vision` override the configurations of its two encoders.
-    """
-    config = {
-        "embed_dim": 16,
-        "vision_cfg": {"image_size": 32, "patch_size": 8, "width": 32, "head_width": 16},
-        "text_cfg": {"context_length": 16, "width": 8, "heads": 1, "layers": 1},
-    }
-    config["vision_cfg"] |= {"layers": 4, **vision}
-    config["text_cfg"].update(text)
-    config_path = directory / f"{name}.json"
-    config_path.write_text(json.dumps(config))
-    open_clip.add_model_config(config_path)
-    weights_path = directory / f"{name}.pt"
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        torch.save(open_clip.create_model(name).state_dict(), weights_path)
-    return weights_path
 
 
 def write_fixture_weights(directory):
@@ -68,32 +41,11 @@ def copy_backbone_to_meta(backbone):
     meta_backbone = copy.deepcopy(backbone)
     meta_backbone.device = torch.device("meta")
     meta_backbone.clip.to("meta")
-    meta_backbone.mean = backbone.mean.to("meta")
-    meta_backbone.std = backbone.std.to("meta")
+    vars(meta_backbone).pop("normalization", None)
     return meta_backbone
 
 
 # ---- Synthetic data ----
-
-
-def make_embeddings(classes, count=12, seed=0, dim=16):
-    """Return `count` embeddings of each class, and labels. A center depends on the class alone."""
-    labels = np.repeat(classes, count)
-    centers = np.stack([np.random.default_rng(label).normal(size=dim) for label in labels])
-    noise = np.random.default_rng([seed, *classes]).normal(size=centers.shape)
-    return (centers + 0.4 * noise).astype(np.float32), labels.tolist()
-
-
-def make_images(classes, count=6, seed=0):
-    """Return `count` noisy images of each class, and labels. A color depends on the class alone."""
-    labels = np.repeat(classes, count).tolist()
-    rng = np.random.default_rng([seed, *classes])
-    images = []
-    for label in labels:
-        color = np.random.default_rng(label).integers(0, 200, 3)
-        pixels = color + rng.integers(0, 56, (32, 32, 3))
-        images.append(Image.fromarray(pixels.astype(np.uint8)))
-    return images, labels
 
 
 def write_classes(root, classes, count=4, seed=0):
@@ -112,37 +64,6 @@ def write_dataset(root, names, count=4, splits=("train", "test")):
     for seed, split in enumerate(splits):
         write_classes(root / split, classes, count, seed)
     return root
-
-
-# ---- IPT ----
-
-# At the default scale of 100, the synthetic classes are so easy that they give no gradient.
-FAST_CONFIG = ipt.Config(epochs=3, examples_per_class=3, scale=5)
-PROMPT_CONFIG = replace(
-    FAST_CONFIG, prompts=True, prompt_epochs=2, pool_size=4, prompts_per_image=2
-)
-
-
-def train_model(config=FAST_CONFIG, phases=([0, 1, 2], [3, 4]), scale=1):
-    """Return an IPT that has learned `phases`, from embeddings multiplied by `scale`."""
-    model = ipt.IPT(config, device="cpu")
-    for classes in phases:
-        x, labels = make_embeddings(classes)
-        model.learn(x * scale, labels)
-    return model
-
-
-def assert_identical(actual, expected):
-    """Assert that two tensors, or collections of them, are exactly equal."""
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-def assert_models_equal(model, expected_model):
-    """Assert that two IPTs have the same classes, prototypes and tuner state."""
-    assert model.classes == expected_model.classes
-    assert_identical(model.bank.categories, expected_model.bank.categories)
-    assert_identical(model.bank.examples, expected_model.bank.examples)
-    assert_identical(model.state_dict()["tuner"], expected_model.state_dict()["tuner"])
 
 
 # ---- IPT+ ----

@@ -11,10 +11,11 @@ import torch
 from PIL import Image
 
 import ipt
-from ipt_tools import rivals
-from ipt_tools.acceleration import backbone as backbone_module
+from test_ipt import needs_cuda
+from ipt_tools import FastBackbone, rivals
+from ipt_tools.acceleration import cuda_backbone
 from ipt_tools.acceleration import graphs
-from ipt_tools.acceleration.backbone import AcceleratedBackbone, accelerate_backbone
+from ipt_tools.acceleration.cuda_backbone import CudaBackbone, accelerate_backbone
 from ipt_tools.acceleration.resize import enlarge_crops
 from ipt_tools.experiments.data import embeddings
 from ipt_tools.experiments.execution import task
@@ -22,7 +23,7 @@ from ipt_tools.image_directories import configure_pillow
 from ipt_tools.processes import ProcessPool
 from ipt_tools.rivals.images import load_source, sample_crops
 from ipt_tools.rivals.network import Network
-from ipt_tools.tests.helpers import PROMPT_CONFIG, make_images, needs_cuda
+from test_ipt import PROMPT_CONFIG, make_images
 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 SETTINGS = rivals.Settings(epochs=2, batch_size=8, learning_rate=1e-4, fit_steps=4)
@@ -45,14 +46,14 @@ def pool():
 @pytest.fixture(params=DEVICES)
 def backbones(request, tiny_weights, pool, monkeypatch):
     """A plain and an accelerated backbone in float32. On a CPU, a graph calls its function."""
-    plain = ipt.Backbone("tiny", tiny_weights, device=request.param, precision=torch.float32)
+    plain = FastBackbone("tiny", tiny_weights, device=request.param, precision=torch.float32)
     if request.param == "cpu":
-        monkeypatch.setattr(backbone_module, "can_compile", lambda device: True)
+        monkeypatch.setattr(cuda_backbone, "can_compile", lambda device: True)
         monkeypatch.setattr(graphs.gc, "collect", lambda: None)
         monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
         monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
         monkeypatch.setattr(torch.cuda, "make_graphed_callables", lambda f, *_, **__: f)
-    return plain, AcceleratedBackbone(plain, pool)
+    return plain, CudaBackbone(plain, pool)
 
 
 def test_enlarge_crops_is_within_one_level_of_pillow():
@@ -75,7 +76,7 @@ def test_batches_of_small_images_matches_the_plain_path_without_the_pool(backbon
         sources = sample_crops(sources, (32, 32), np.random.default_rng(0))
     batches = list(accelerated.batches(sources, 4, load_source))
     expected = next(plain.batches(sources, 11, load_source))
-    errors = (torch.cat(batches) - expected).abs() * plain.std  # in levels of 0 to 255
+    errors = (torch.cat(batches) - expected).abs() * plain.normalization[1]  # in levels of 0 to 255
     assert [len(batch) for batch in batches] == [4, 4, 3]
     assert errors.max() < 2.5
     assert errors.mean() < 0.01
@@ -166,7 +167,7 @@ def test_accelerated_backbone_without_a_compiler_warns_once_and_runs_eagerly(
 
     monkeypatch.setattr(torch, "compile", raise_compiler_error)
     graphs.can_compile.cache_clear()
-    accelerated = AcceleratedBackbone(tiny_backbone, None)
+    accelerated = CudaBackbone(tiny_backbone, None)
     network = Network(tiny_backbone)
     assert accelerated.capture_network(network, 8) is network
     assert accelerated.capture_function(abs, 8) is abs
@@ -221,7 +222,7 @@ def test_accelerated_training_of_vit_l_14_fits_in_24_gb(limit_gpu_memory, name):
         model.learn(images, [old_count + index % 2 for index in range(len(images))])
         assert model.scores(images).isfinite().all()
 
-    with accelerate_backbone(ipt.Backbone("ViT-L-14", device="cuda")) as backbone:
+    with accelerate_backbone(FastBackbone("ViT-L-14", device="cuda")) as backbone:
         if name == "L2P":
             model = ipt.IPT(ipt.Config(prompts=True, prompt_epochs=1, epochs=1), backbone)
         else:
@@ -259,10 +260,10 @@ def test_accelerate_flag_controls_encoding_and_training(
 @needs_cuda
 def test_features_in_bfloat16_gives_plain_prompt_gradients(tiny_weights, pool):
     """Only bfloat16 selects cuDNN's attention kernel."""
-    plain = ipt.Backbone("tiny", tiny_weights, device="cuda", precision=torch.bfloat16)
+    plain = FastBackbone("tiny", tiny_weights, device="cuda", precision=torch.bfloat16)
     pixels = next(plain.batches(make_noise_images(8, (32, 32))))
     gradients = []
-    for backbone in plain, AcceleratedBackbone(plain, pool):
+    for backbone in plain, CudaBackbone(plain, pool):
         prompts = torch.linspace(-1, 1, 8 * 10 * 32, device="cuda").view(8, 10, 32).requires_grad_()
         loss = backbone.features(pixels, prompts, 1.0).square().sum()
         gradients.append(torch.autograd.grad(loss, prompts)[0].flatten())

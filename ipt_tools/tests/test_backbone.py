@@ -5,11 +5,13 @@ import copy
 import importlib.util
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
 import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import httpx2
 import huggingface_hub
@@ -22,17 +24,18 @@ from PIL import Image
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import ipt
+from test_ipt import needs_cuda
 import ipt_tools
-from ipt_tools import rivals
-from ipt_tools.tests.helpers import (
+from ipt_tools import FastBackbone, rivals
+from ipt_tools.acceleration.vit import embed_patches
+from ipt_tools.tests.helpers import copy_backbone_to_meta
+from test_ipt import (
     FAST_CONFIG,
     PROMPT_CONFIG,
     assert_identical,
     assert_models_equal,
-    copy_backbone_to_meta,
     make_clip,
     make_images,
-    needs_cuda,
 )
 
 # ---- Model names and tags ----
@@ -76,7 +79,7 @@ def test_backbone_rejects_a_model_that_does_not_embed_images_and_text(name):
 def test_backbone_advises_embeddings_for_a_model_of_another_library(tmp_path):
     for name in "facebook/dinov2-small", f"local-dir:{tmp_path}":
         with pytest.raises(ValueError, match=f"{name}.*embeddings file"):
-            ipt.Backbone(name)
+            FastBackbone(name)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +143,7 @@ def mock_hub(tmp_path, monkeypatch):
 )
 def test_backbone_reports_the_cause_of_a_failed_download_in_one_line(mock_hub, caplog, name, cause):
     with pytest.raises(ValueError, match=rf"^cannot load[^\n]*{name}[^\n]*{cause}[^\n]*$"):
-        ipt.Backbone(name)
+        FastBackbone(name)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
@@ -149,7 +152,7 @@ def test_backbone_does_not_report_an_error_that_the_caller_is_handling(mock_hub)
         raise KeyError("the caller's")
     except KeyError:
         with pytest.raises(ValueError, match="ProxyError"):
-            ipt.Backbone("hf-hub:proxied/clip")
+            FastBackbone("hf-hub:proxied/clip")
 
 
 def test_backbone_logs_the_lock_that_a_download_waits_for(tmp_path, monkeypatch, caplog):
@@ -163,7 +166,7 @@ def test_backbone_logs_the_lock_that_a_download_waits_for(tmp_path, monkeypatch,
     monkeypatch.setattr(open_clip, "get_model_config", wait_for_lock)
     monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [caplog.handler])
     with WeakFileLock(lock_path), pytest.raises(ValueError):
-        ipt.Backbone("hf-hub:some/clip")
+        FastBackbone("hf-hub:some/clip")
     assert f"waiting to acquire lock on {lock_path}" in caplog.text
     assert logging.getLogger(WeakFileLock.__module__).level == logging.NOTSET
 
@@ -175,7 +178,7 @@ def test_backbone_reports_a_numpy_scalar_in_a_checkpoint_in_one_line(tiny_weight
     checkpoint = {"state_dict": torch.load(tiny_weights), "accuracy": np.float64(0.5)}
     torch.save(checkpoint, tmp_path / "best.pt")
     with pytest.raises(ValueError, match=r"best\.pt: [^\n]*Cause: [^\n]*GLOBAL numpy[^\n]*$"):
-        ipt.Backbone("tiny", tmp_path / "best.pt")
+        FastBackbone("tiny", tmp_path / "best.pt")
 
 
 @pytest.mark.parametrize("prefix", ["_orig_mod.", "model.", "model._orig_mod."])
@@ -183,7 +186,7 @@ def test_backbone_reports_a_key_prefix_in_one_line(tiny_weights, tmp_path, prefi
     state = {prefix + key: value for key, value in torch.load(tiny_weights).items()}
     torch.save(state, tmp_path / "wrapped.pt")
     with pytest.raises(ValueError, match=rf"wrapped\.pt: [^\n]*unexpected key is '{prefix}[^\n]*$"):
-        ipt.Backbone("tiny", tmp_path / "wrapped.pt")
+        FastBackbone("tiny", tmp_path / "wrapped.pt")
 
 
 @pytest.mark.parametrize("file_name", ["open_clip_model.safetensors", "open_clip_model.bin"])
@@ -193,9 +196,9 @@ def test_backbone_reports_the_size_of_a_git_lfs_pointer(tiny_weights, tmp_path, 
     write_tiny_config(tmp_path)
     message = f"{file_name} has {len(pointer)} bytes. Expected an open_clip state dict"
     with pytest.raises(ValueError, match=message):
-        ipt.Backbone("tiny", tmp_path / file_name)
+        FastBackbone("tiny", tmp_path / file_name)
     with pytest.raises(ValueError, match=message):
-        ipt.Backbone(f"local-dir:{tmp_path}")
+        FastBackbone(f"local-dir:{tmp_path}")
 
 
 def test_backbone_names_the_keys_of_a_transformers_checkpoint(tiny_weights, tmp_path):
@@ -205,7 +208,7 @@ def test_backbone_names_the_keys_of_a_transformers_checkpoint(tiny_weights, tmp_
         f"first missing key is 'positional_embedding', and the first unexpected key is '{key}'"
     )
     with pytest.raises(ValueError, match=f"{message}$"):
-        ipt.Backbone("tiny", tmp_path / "model.bin")
+        FastBackbone("tiny", tmp_path / "model.bin")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -214,21 +217,21 @@ def test_backbone_rejects_a_torchscript_file_with_advice(tiny_weights, tmp_path)
         for name in "version", "constants.pkl", "data.pkl":  # torch detects the format by these.
             archive.writestr(f"script/{name}", "3")
     with pytest.raises(ValueError, match=r"script\.pt.*the tag 'openai'.*TorchScript"):
-        ipt.Backbone("tiny", tmp_path / "script.pt")
+        FastBackbone("tiny", tmp_path / "script.pt")
 
 
 @pytest.mark.parametrize(
     ("overrides", "sizes"),
     [
-        ({"image_size": 48}, "images of 48 pixels, but tiny takes 32"),
-        ({"text": {"context_length": 20}}, "texts of 20 tokens, but tiny takes 16"),
+        ({"image_size": 48}, r"\[6, 6\] tokens, but tiny takes \[4, 4\]"),
+        ({"text": {"context_length": 20}}, r"\[20\] tokens, but tiny takes \[16\]"),
     ],
 )
 def test_backbone_rejects_a_checkpoint_of_another_input_size(
     tiny_weights, tmp_path, overrides, sizes
 ):
     checkpoint = make_clip(tmp_path, "larger", **overrides)
-    with pytest.raises(ValueError, match=rf"larger\.pt were trained on {sizes}.*local-dir"):
+    with pytest.raises(ValueError, match=rf"larger\.pt have position embeddings for {sizes}.*local-dir"):
         ipt.Backbone("tiny", checkpoint)
     assert ipt.Backbone("larger", checkpoint).encode(make_images([0])[0]).shape == (6, 16)
 
@@ -258,7 +261,7 @@ def test_encode_text_drops_padding_only_if_that_changes_nothing(
     tmp_path, text_config, expected_length
 ):
     weights = make_clip(tmp_path, "custom-text", text=text_config)
-    backbone = ipt.Backbone("custom-text", weights, device="cpu")
+    backbone = FastBackbone("custom-text", weights, device="cpu")
     texts = ["a cat", "a large grey owl", ""]
     expected = backbone.clip.encode_text(open_clip.get_tokenizer("custom-text")(texts))
     lengths = []
@@ -280,7 +283,7 @@ def test_embed_patches_equals_the_convolution(tiny_backbone, image_size):
     pixels = torch.randn(2, 3, *image_size, generator=torch.Generator().manual_seed(0))
     convolution = tiny_backbone.vit.conv1
     expected = convolution(pixels).flatten(2).mT
-    torch.testing.assert_close(ipt.embed_patches(convolution, pixels), expected)
+    torch.testing.assert_close(embed_patches(convolution, pixels), expected)
 
 
 def test_encode_matches_open_clip_for_paths_images_and_bfloat16(
@@ -303,7 +306,7 @@ def test_encode_matches_open_clip_for_paths_images_and_bfloat16(
 @pytest.mark.parametrize("resize_mode", ["shortest", "squash", "longest"])
 def test_batches_matches_open_clip_at_any_image_shape(tiny_weights, monkeypatch, resize_mode):
     monkeypatch.setattr(open_clip, "get_pretrained_cfg", lambda *_: {"resize_mode": resize_mode})
-    backbone = ipt.Backbone("tiny", tiny_weights, device="cpu")
+    backbone = FastBackbone("tiny", tiny_weights, device="cpu")
     _, transform = open_clip.create_model_from_pretrained(
         "tiny", str(tiny_weights), image_resize_mode=resize_mode
     )
@@ -313,30 +316,31 @@ def test_batches_matches_open_clip_at_any_image_shape(tiny_weights, monkeypatch,
     images = [Image.fromarray(array) for array in arrays]
     (pixels,) = backbone.batches(images)
     expected = torch.stack([transform(image) for image in images])
-    errors = (pixels - expected).abs() * backbone.std  # in levels of 0 to 255
+    errors = (pixels - expected).abs() * backbone.normalization[1]  # in levels of 0 to 255
     assert errors.max() < 2.5
     assert errors.mean() < 0.01
 
 
-def test_batches_decodes_at_most_two_batches_ahead(tiny_backbone, monkeypatch):
+def test_batches_decodes_at_most_two_batches_ahead(any_backbone, monkeypatch):
     decoded_images = []
     load_image = ipt.load_image
 
-    def record_image(image):
+    def record_image(image, *arguments):
         decoded_images.append(image)
-        return load_image(image)
+        return load_image(image, *arguments)
 
     monkeypatch.setattr(ipt, "load_image", record_image)
-    batches = tiny_backbone.batches(make_images([0], count=40)[0], 4)
+    batches = any_backbone.batches(make_images([0], count=40)[0], 4)
     next(batches)
     batches.close()
     assert 4 <= len(decoded_images) <= 12
 
 
 @pytest.mark.parametrize("name", ["IPT", "L2P + IPT", "IPT+", "UCIR"])
-def test_learners_ignore_a_default_dtype_of_float64(tiny_weights, tmp_path, name):
+@pytest.mark.parametrize("backbone_class", [ipt.Backbone, FastBackbone])
+def test_learners_ignore_a_default_dtype_of_float64(tiny_weights, tmp_path, name, backbone_class):
     def train_and_score():
-        backbone = ipt.Backbone("tiny", tiny_weights)
+        backbone = backbone_class("tiny", tiny_weights)
         models = {
             "IPT": ipt.IPT(FAST_CONFIG, backbone),
             "L2P + IPT": ipt.IPT(PROMPT_CONFIG, backbone),
@@ -360,6 +364,47 @@ def test_learners_ignore_a_default_dtype_of_float64(tiny_weights, tmp_path, name
     finally:
         torch.set_default_dtype(torch.float32)
     assert_identical(outputs, expected)
+
+
+# ---- The two backbone classes ----
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_backbone_classes_agree_on_images_prompts_and_text(tiny_weights, precision):
+    images = [image.resize((45, 70)) for image in make_images([0, 1])[0]]
+    outputs = []
+    identities = []
+    for backbone_class in ipt.Backbone, FastBackbone:
+        backbone = backbone_class("tiny", tiny_weights, device="cpu", precision=precision)
+        prompts = torch.linspace(-1, 1, 12 * 3 * 32).view(12, 3, 32)
+        tuned = backbone.features(next(backbone.batches(images)), prompts, 1.0)
+        outputs.append([backbone.encode(images), tuned, backbone.encode_text(["a cat", "a"])])
+        identities.append(backbone.identity)
+    assert identities[0] == identities[1]
+    for thin_output, fast_output in zip(*outputs, strict=True):
+        assert torch.cosine_similarity(thin_output, fast_output).min() > 0.9995
+
+
+@pytest.mark.parametrize("name", ["IPT+", "iCaRL"])
+def test_learner_scores_alike_on_both_backbone_classes(tiny_weights, name):
+    scores = []
+    for backbone_class in ipt.Backbone, FastBackbone:
+        backbone = backbone_class("tiny", tiny_weights, device="cpu", precision=torch.float32)
+        model = ipt_tools.IPTPlus(backbone)
+        if name == "iCaRL":
+            model = rivals.ICaRL(backbone, rivals.Settings(epochs=1, fit_steps=2))
+        model.learn(*make_images([0, 1]))
+        scores.append(model.scores(make_images([0, 1], seed=1)[0]))
+    torch.testing.assert_close(*scores, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("model_class", [ipt.IPT, ipt_tools.IPTPlus])
+def test_tools_load_a_fast_backbone_and_ipt_a_thin_one(any_backbone, tmp_path, model_class):
+    path = tmp_path / "model.ipt"
+    model_class(backbone=any_backbone).save(path)
+    assert type(ipt_tools.load(path).backbone) is FastBackbone
+    expected_class = ipt.Backbone if model_class is ipt.IPT else FastBackbone
+    assert type(model_class.load(path).backbone) is expected_class
 
 
 # ---- Devices ----
@@ -457,9 +502,10 @@ def test_batches_copies_synchronously_to_a_device_other_than_cuda(tiny_backbone,
 
 
 @needs_cuda
-def test_batches_copies_correct_pixels_to_a_busy_gpu(tiny_backbone, tiny_weights):
+@pytest.mark.parametrize("backbone_class", [ipt.Backbone, FastBackbone])
+def test_batches_copies_correct_pixels_to_a_busy_gpu(tiny_backbone, tiny_weights, backbone_class):
     images, _ = make_images(range(8), count=8)
-    backbone = ipt.Backbone("tiny", tiny_weights, device="cuda")
+    backbone = backbone_class("tiny", tiny_weights, device="cuda")
     torch.cuda._sleep(10**9)  # The copies queue behind this kernel, while the host continues.
     pixels = torch.cat(list(backbone.batches(images, 4)))
     torch.testing.assert_close(pixels.cpu(), next(tiny_backbone.batches(images, 64)))
@@ -499,6 +545,15 @@ def test_ipt_copy_works_alone_and_silently_without_open_clip_or_pillow(tmp_path)
     assert process.stderr == b""
     assert process.stdout == b""
     assert process.returncode == 0
+
+
+def test_test_ipt_passes_beside_ipt_alone(tmp_path):
+    for name in "ipt.py", "test_ipt.py":
+        shutil.copy(Path(ipt.__file__).with_name(name), tmp_path)
+    command = [sys.executable, "-E", "-m", "pytest", "-k", "tuner or features"]
+    environment = os.environ | {"PYTEST_ADDOPTS": ""}
+    process = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout
 
 
 @pytest.mark.parametrize("config", [FAST_CONFIG, PROMPT_CONFIG], ids=["plain", "prompts"])

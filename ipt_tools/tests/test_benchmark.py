@@ -12,7 +12,8 @@ import torch
 import ipt
 from ipt_tools.benchmark import __main__ as benchmark
 from ipt_tools.benchmark import learners, plain_steps
-from ipt_tools.tests.helpers import make_embeddings, make_images, write_classes
+from ipt_tools.tests.helpers import write_classes
+from test_ipt import make_embeddings, make_images
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ def test_features_edit_reruns_only_the_methods_that_read_intermediate_features(
 def test_features_edit_that_changes_the_final_embedding_is_rejected(
     run_experiment, edit_features, capsys
 ):
-    edit_features("features(pixels, block_hook", "features(-pixels, block_hook")
+    edit_features("pixels, block_hook", "-pixels, block_hook")
     assert run_experiment(f"{ONE_PHASE} --methods mean") == 1
     assert "must begin with the embedding" in capsys.readouterr().out
     assert not list(Path("cache").rglob("*.shard"))

@@ -18,7 +18,8 @@ from PIL import Image
 import ipt
 from ipt_tools import IPTPlus, cli
 from ipt_tools.cli.inference import BatchPredictor
-from ipt_tools.tests.helpers import FIXTURES, make_clip, write_classes
+from ipt_tools.tests.helpers import FIXTURES, write_classes
+from test_ipt import make_clip
 
 TRAIN = Path("train")
 TEST = Path("test")

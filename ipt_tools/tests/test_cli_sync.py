@@ -18,10 +18,10 @@ from ipt_tools.image_directories import configure_pillow
 from ipt_tools.tests.helpers import (
     FIXTURES,
     assert_statistics_close,
-    make_images,
     write_classes,
     write_fixture_weights,
 )
+from test_ipt import make_images
 
 TRAIN = Path("train")
 MODEL = Path("m.ipt")

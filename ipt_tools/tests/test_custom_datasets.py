@@ -8,7 +8,8 @@ import pytest
 import ipt
 from ipt_tools.embedding_baselines import NearestMean
 from ipt_tools.experiments.data.custom_datasets import load_custom_dataset, load_embeddings_file
-from ipt_tools.tests.helpers import make_embeddings, write_classes, write_dataset, write_embeddings
+from ipt_tools.tests.helpers import write_classes, write_dataset, write_embeddings
+from test_ipt import make_embeddings
 
 # ---- Class directories ----
 

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from ipt_tools.tests.helpers import ROOT, make_images
+from ipt_tools.tests.helpers import ROOT
+from test_ipt import make_images
 
 PAGE_PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES_BY_PAGE = {

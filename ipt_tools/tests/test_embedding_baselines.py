@@ -15,7 +15,7 @@ from ipt_tools.embedding_baselines import (
     NearestMean,
     ZeroShot,
 )
-from ipt_tools.tests.helpers import make_embeddings
+from test_ipt import make_embeddings
 
 INCREMENTAL_BASELINES = [ZeroShot, NearestMean, LinearDiscriminant]
 TEXT = {label: make_embeddings([label], 50)[0].mean(axis=0) for label in range(5)}

@@ -30,11 +30,8 @@ from ipt_tools.tests.helpers import (
     get_method_key,
     make_cars,
     make_cifar100,
-    make_clip,
-    make_embeddings,
     make_flowers,
     make_imagenet,
-    make_images,
     read_cells,
     read_final_cells,
     read_output_file,
@@ -44,6 +41,7 @@ from ipt_tools.tests.helpers import (
     write_dataset,
     write_embeddings,
 )
+from test_ipt import make_clip, make_embeddings, make_images
 
 SUBSET = "--classes 4 --max-phases 2"
 ONE_RUN = f"--table methods {SUBSET} --methods ipt"  # Method keys can be appended.

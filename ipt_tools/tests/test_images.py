@@ -12,7 +12,8 @@ from PIL import Image, ImageCms, ImageOps
 
 import ipt
 from ipt_tools.image_directories import configure_pillow
-from ipt_tools.tests.helpers import ROOT, make_images
+from ipt_tools.tests.helpers import ROOT
+from test_ipt import make_images
 
 ORIENTATION_TAG = 0x0112
 X_RESOLUTION_TAG = 0x011A

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ipt
 from ipt_tools import IPTPlus, embedding_baselines, rivals
-from ipt_tools.tests.helpers import (
+from ipt_tools.learner import Learner
+from test_ipt import (
     FAST_CONFIG,
     PROMPT_CONFIG,
     assert_models_equal,
@@ -360,7 +361,7 @@ def test_evaluate_rejects_nan_scores_in_their_phase_but_accepts_infinite_ones():
 
 
 def test_learner_subclass_may_define_scores_itself():
-    class ConstantLearner(ipt.Learner):
+    class ConstantLearner(Learner):
         classes = ("a", "b")
 
         def scores(self, inputs):

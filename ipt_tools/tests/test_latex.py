@@ -16,12 +16,12 @@ import run_experiments
 from ipt_tools.experiments.reporting.latex_text import T1_CHARACTERS, escape_text
 from ipt_tools.tests.helpers import (
     delete_output_files,
-    make_embeddings,
     read_cells,
     read_output_file,
     read_phases_csv,
     write_embeddings,
 )
+from test_ipt import make_embeddings
 
 FLAGS = "--data my_files/e.npz --methods mean lda logistic plus"
 

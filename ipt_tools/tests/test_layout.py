@@ -1,18 +1,13 @@
-"""Static checks of the design: the public names of ipt.py, and the direction of imports."""
+"""Static checks of the design: the direction of imports."""
 
 import ast
-import re
 from importlib.util import resolve_name
-from typing import TypeAliasType
 
 import pytest
 
-import ipt
 from ipt_tools.tests.helpers import ROOT
 
 EXPERIMENTS_DIRECTORY = ROOT / "ipt_tools" / "experiments"
-# Their docstrings describe these, and the API reference need not.
-UNLISTED_NAMES = {"PhaseRecord", "PromptPool", "Head", "Tuner", "similarity", "category_drift_rate"}
 
 
 def list_imports(path):
@@ -28,28 +23,8 @@ def list_imports(path):
     return names
 
 
-def find_ipt_names(path):
-    """Return the names of ipt.py that the file at `path` imports, or reads as `ipt.<name>`."""
-    names = {name.removeprefix("ipt.") for name in list_imports(path) if name.startswith("ipt.")}
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "ipt":
-            names.add(node.attr)
-    return {name for name in names if not name.startswith("__")}
-
-
-def test_source_uses_only_public_names_of_ipt():
-    paths = [ROOT / "run_experiments.py"]
-    paths += [path for path in ROOT.glob("ipt_tools/**/*.py") if path.parent.name != "tests"]
-    paths_by_name = {name: path for path in paths for name in find_ipt_names(path)}
-    assert {"Backbone", "require"} <= paths_by_name.keys()  # The search finds uses.
-    private_uses = {name: path for name, path in paths_by_name.items() if name not in ipt.__all__}
-    assert private_uses == {}
-
-
-def test_api_reference_lists_the_public_names_of_ipt():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text("utf-8")))
-    names = {name for name in ipt.__all__ if not isinstance(getattr(ipt, name), TypeAliasType)}
-    assert names - words - UNLISTED_NAMES == set()
+def test_ipt_never_names_the_tools():
+    assert "ipt_tools" not in (ROOT / "ipt.py").read_text("utf-8")
 
 
 def find_imported_parts(pattern):

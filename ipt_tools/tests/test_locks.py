@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 import ipt
 from ipt_tools import locks
 from ipt_tools.locks import hold_lock
-from ipt_tools.tests.helpers import train_model
+from test_ipt import train_model
 
 fcntl = pytest.importorskip("fcntl")
 

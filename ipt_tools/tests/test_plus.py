@@ -16,6 +16,7 @@ from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
 
 import ipt
+from test_ipt import needs_cuda
 import ipt_tools
 from ipt_tools import IPTPlus, IPTPlusClassifier, plus_study
 from ipt_tools.embedding_baselines import LinearDiscriminant
@@ -30,12 +31,11 @@ from ipt_tools.tests.helpers import (
     fit_plus,
     fit_plus_in_phases,
     get_correct_mask,
-    make_clip,
-    make_images,
     measure_accuracy,
-    needs_cuda,
+    
     sample_classes,
 )
+from test_ipt import make_clip, make_images
 
 
 def assert_same_scores(model, expected_model):

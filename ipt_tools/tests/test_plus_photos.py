@@ -17,7 +17,7 @@ from PIL import Image, ImageEnhance, ImageOps
 from sklearn.datasets import load_digits
 
 import ipt
-from ipt_tools import IPTPlus, cli
+from ipt_tools import FastBackbone, IPTPlus, cli
 from ipt_tools.class_names import build_text_prompt
 from ipt_tools.hashing import hash_array
 from ipt_tools.plus.features import extract_features, get_intermediate_dim
@@ -85,7 +85,7 @@ def extract_cached_features():
 
 @pytest.fixture(scope="module")
 def features(real_data, extract_cached_features):
-    backbone = ipt.Backbone("ViT-B-32", precision=torch.float32)
+    backbone = FastBackbone("ViT-B-32", precision=torch.float32)
     rng = np.random.default_rng(0)
 
     def encode_images(images, class_count):
@@ -210,7 +210,7 @@ def test_single_class_of_handwritten_sevens_rejects_most_other_digits():
     images = [Image.fromarray((pixels * 255 / 16).astype(np.uint8)) for pixels in digits.images]
     sevens = [images[index] for index in np.flatnonzero(digits.target == 7)]
     others = [images[index] for index in np.flatnonzero(digits.target != 7)[:18]]
-    model = IPTPlus(ipt.Backbone("ViT-B-32", precision=torch.float32))
+    model = IPTPlus(FastBackbone("ViT-B-32", precision=torch.float32))
     model.learn(sevens[:60], [7] * 60)
     tpr = 100 * measure_acceptance(model, sevens[60:70])
     fpr = 100 * measure_acceptance(model, others)

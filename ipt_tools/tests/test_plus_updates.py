@@ -16,10 +16,10 @@ from ipt_tools.tests.helpers import (
     concatenate_samples,
     fit_plus,
     fit_plus_in_phases,
-    make_embeddings,
     measure_acceptance,
     sample_classes,
 )
+from test_ipt import make_embeddings
 
 
 def measure_agreement(model, other_model):

@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ipt
+from test_ipt import needs_cuda
+from ipt_tools.acceleration.vit import run_vit_body
 from ipt_tools.rivals import (
     UCIR,
     BiC,
@@ -36,7 +38,8 @@ from ipt_tools.rivals.exemplars import select_by_herding, to_exemplar
 from ipt_tools.rivals.images import RandomCrop, load_source, sample_crops
 from ipt_tools.rivals.network import Network
 from ipt_tools.rivals.optimization import compute_lr_factor, run_optimizer
-from ipt_tools.tests.helpers import copy_backbone_to_meta, make_images, needs_cuda, write_classes
+from ipt_tools.tests.helpers import copy_backbone_to_meta,  write_classes
+from test_ipt import make_images
 
 SETTINGS = Settings(epochs=1, exemplars_per_class=3, batch_size=8, learning_rate=1e-4, fit_steps=4)
 REHEARSAL_BASELINES = [ICaRL, UCIR, BiC, DyTox]
@@ -232,7 +235,7 @@ def test_network_is_initialized_from_unrounded_weights_in_bfloat16(tiny_backbone
 
 def test_task_network_equals_the_last_block_run_once_per_task_token(tiny_backbone):
     network = train_baseline(DyTox, tiny_backbone).network
-    tokens, _ = ipt.run_vit_body(network.tower, make_pixels(tiny_backbone, [0]))
+    tokens, _ = run_vit_body(network.tower, make_pixels(tiny_backbone, [0]))
     block = network.tower.transformer.resblocks[-1]
     for t, task_token in enumerate(network.tokens):
         expected = block(torch.cat([task_token.expand(len(tokens), 1, -1), tokens], dim=1))[:, 0]

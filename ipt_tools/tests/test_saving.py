@@ -14,16 +14,16 @@ import torch
 
 import ipt
 import ipt_tools
-from ipt_tools.tests.helpers import (
+from ipt_tools.locks import remove_temporary_files
+from ipt_tools.tests.helpers import FIXTURES, write_fixture_weights
+from test_ipt import (
     FAST_CONFIG,
-    FIXTURES,
     PROMPT_CONFIG,
     assert_models_equal,
     make_clip,
     make_embeddings,
     make_images,
     train_model,
-    write_fixture_weights,
 )
 
 
@@ -101,7 +101,7 @@ def test_save_keeps_the_old_file_on_a_full_disk(model_path, tmp_path, monkeypatc
     assert list(tmp_path.iterdir()) == [model_path]
 
 
-def test_save_deletes_only_its_own_abandoned_temporary_file(tmp_path, monkeypatch):
+def test_remove_temporary_files_deletes_only_those_of_its_path(tmp_path, monkeypatch):
     def raise_interrupt(descriptor):
         raise KeyboardInterrupt
 
@@ -112,7 +112,7 @@ def test_save_deletes_only_its_own_abandoned_temporary_file(tmp_path, monkeypatc
             with pytest.raises(KeyboardInterrupt):
                 train_model().save(tmp_path / name)
     assert len(list(tmp_path.glob(".*"))) == 2
-    train_model().save(tmp_path / "model[1].ipt")
+    remove_temporary_files(tmp_path / "model[1].ipt")
     assert len(list(tmp_path.glob(".*"))) == 1
 
 
@@ -199,10 +199,10 @@ def test_load_rejects_other_preprocessing_or_batch_statistics(model_path, tmp_pa
 # ---- Files of earlier releases, whose notes hold the outputs that the release computed ----
 
 
-@pytest.fixture(scope="module")
-def fixture_backbone(tmp_path_factory):
+@pytest.fixture(scope="module", params=[ipt.Backbone, ipt_tools.FastBackbone])
+def fixture_backbone(request, tmp_path_factory):
     weights_path = write_fixture_weights(tmp_path_factory.mktemp("old"))
-    return ipt.Backbone("old", weights_path, device="cpu", precision=torch.float32)
+    return request.param("old", weights_path, device="cpu", precision=torch.float32)
 
 
 def assert_recorded_scores(model, inputs, key="scores", atol=1e-5):

@@ -173,6 +173,8 @@ def test_find_source_files_returns_only_the_files_that_a_module_imports():
     assert find_file_names("ipt") == {"ipt.py"}
     # An edit to any of these files would invalidate the cached features.
     assert find_file_names("ipt_tools.plus.features") == {"features.py"}
+    for module in "embedding_baselines", "plus.model", "rivals.icarl":
+        assert "learner.py" in find_file_names(f"ipt_tools.{module}")
     bic_file_names = find_file_names("ipt_tools.rivals.bic")
     assert {"bic.py", "base.py"} <= bic_file_names
     assert bic_file_names.isdisjoint({"ipt.py", "dytox.py", "image_directories.py"})

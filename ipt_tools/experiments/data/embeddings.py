@@ -14,7 +14,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 import ipt
-from ipt_tools.acceleration.backbone import AcceleratedBackbone, accelerate_backbone
+from ipt_tools.acceleration.cuda_backbone import CudaBackbone, accelerate_backbone
+from ipt_tools.acceleration.fast_backbone import FastBackbone
 from ipt_tools.experiments.data.cache import Array, ShardCache
 from ipt_tools.experiments.data.encoders import Encoder, load_backbone
 from ipt_tools.hashing import hash_value
@@ -38,7 +39,7 @@ class ImageEncoder(ExitStack):
         self.images = images
 
     @cached_property
-    def backbone(self) -> ipt.Backbone:
+    def backbone(self) -> FastBackbone:
         backbone = load_backbone(self.encoder)
         if not self.encoder.accelerate or len(self.images) < MIN_IMAGES_TO_ACCELERATE:
             return backbone
@@ -48,7 +49,7 @@ class ImageEncoder(ExitStack):
     def feature_function(self) -> Callable[[Tensor], Tensor]:
         """From pixels to IPT+'s concatenated features, which cost no more than the embedding."""
         function = partial(extract_features, self.backbone)
-        if isinstance(self.backbone, AcceleratedBackbone):
+        if isinstance(self.backbone, CudaBackbone):
             return self.backbone.capture_function(function, self.backbone.batch_size)
         return function
 

@@ -10,8 +10,10 @@ import torch
 lazy import open_clip
 
 import ipt
+from ipt_tools.acceleration.fast_backbone import FastBackbone
 from ipt_tools.experiments import versions
 from ipt_tools.hashing import hash_file, hash_value
+from ipt_tools.load_errors import explain_load_errors
 from ipt_tools.plus import features
 
 DEFAULT_VIT_SIZES = {"image_size": 224, "patch_size": 16, "layers": 12, "width": 768}  # ViT-B/16
@@ -28,7 +30,7 @@ class Encoder:
     quick_gelu: bool | None
     device: torch.device
     precision: torch.dtype
-    accelerate: bool  # Whether to use an `AcceleratedBackbone`, which changes only rounding.
+    accelerate: bool  # Whether to use a `CudaBackbone`, which changes only rounding.
     embedding_dim: int
     flops: float  # An estimate, for one image.
     identity: str  # A hash of all that determines an embedding, except the precision.
@@ -49,7 +51,8 @@ def describe_encoder(
     accelerate: bool = False,
 ) -> Encoder:
     """Return the `Encoder` for these arguments of `ipt.Backbone`. `precision` names a dtype."""
-    kwargs = ipt.resolve_clip_kwargs(name, weights, quick_gelu)
+    with explain_load_errors(name, weights):
+        kwargs = ipt.resolve_clip_kwargs(name, weights, quick_gelu)
     architecture = open_clip.get_model_config(kwargs["model_name"])
     if os.path.isabs(kwargs["pretrained"] or ""):  # A file is identified by content, not by path.
         kwargs["pretrained"] = hash_file(weights)
@@ -77,9 +80,9 @@ def estimate_vit_flops(vision_config: dict[str, Any]) -> float:
 
 
 @lru_cache(maxsize=1)  # One backbone stays in memory.
-def load_backbone(encoder: Encoder) -> ipt.Backbone:
+def load_backbone(encoder: Encoder) -> FastBackbone:
     """Return the backbone that `encoder` specifies."""
-    return ipt.Backbone(
+    return FastBackbone(
         encoder.name,
         encoder.weights,
         quick_gelu=encoder.quick_gelu,

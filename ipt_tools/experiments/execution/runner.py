@@ -18,7 +18,7 @@ from ipt_tools.experiments.execution.records import get_record_path, read_record
 from ipt_tools.experiments.execution.schedule import Batch
 from ipt_tools.experiments.execution.task import ResultsWriteError, Task, execute_task
 from ipt_tools.experiments.runs import Run, RunState, RunStatus
-from ipt_tools.locks import hold_lock
+from ipt_tools.locks import hold_lock, remove_temporary_files
 from ipt_tools.processes import ProcessPool
 
 # Another command with the same results directory has the run.
@@ -102,6 +102,7 @@ def try_execute_task(task: Task, wait: bool) -> RunState | None:
         task.record_path.parent.mkdir(parents=True, exist_ok=True)
         with hold_lock(task.record_path.with_suffix(".lock"), f"running {task.run}", wait):
             if read_record(task.record_path) is None:
+                remove_temporary_files(task.checkpoint_path)
                 execute_task(task)
     except Timeout:
         return LOCKED

@@ -18,13 +18,14 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import ipt
-from ipt_tools.acceleration.backbone import accelerate_backbone
+from ipt_tools.acceleration.cuda_backbone import accelerate_backbone
 from ipt_tools.experiments.data.cache import read_if_valid
 from ipt_tools.experiments.data.encoders import load_backbone
 from ipt_tools.experiments.execution.inputs import DatasetMetadata, Inputs
 from ipt_tools.experiments.execution.records import serialize_run_settings, write_record
 from ipt_tools.experiments.runs import Run
 from ipt_tools.experiments.versions import hash_code
+from ipt_tools.learner import Learner
 from ipt_tools.machine import describe_device
 
 LIBRARIES = ["torch", "torchvision", "open_clip_torch", "numpy", "scikit-learn", "Pillow"]
@@ -192,7 +193,7 @@ def make_learner(task: Task, backbone: ipt.Backbone | None, bar: Any) -> Any:
     if method.wide and task.run.encoder:
         kwargs["inner"] = task.inputs.intermediate_dim
     factory: Any = method.make
-    if method.config or (isinstance(factory, type) and issubclass(factory, ipt.Learner)):
+    if method.config or (isinstance(factory, type) and issubclass(factory, ipt.IPT | Learner)):
         # The annotations stay unevaluated, since they may name what was never imported.
         factory_signature = signature(factory, annotation_format=Format.STRING)
         with suppress(TypeError):  # A custom subclass need not take these two.

@@ -12,8 +12,9 @@ from PIL import Image
 from torch import Tensor
 from torch.func import functional_call
 
-import ipt
+from ipt_tools.acceleration.fast_backbone import FastBackbone
 from ipt_tools.acceleration.graphs import GraphedFunction, can_compile
+from ipt_tools.acceleration.preprocessing import ImageLoader, Pixels, load_image
 from ipt_tools.acceleration.resize import enlarge_crops
 from ipt_tools.machine import count_cores
 from ipt_tools.processes import ProcessPool
@@ -27,13 +28,13 @@ SMALL_FRACTION = 0.5  # An image is small if its side is at most this fraction o
 
 
 @contextmanager
-def accelerate_backbone(backbone: ipt.Backbone) -> Iterator[ipt.Backbone]:
-    """Yield an `AcceleratedBackbone` that wraps `backbone`, or `backbone` if not on CUDA."""
+def accelerate_backbone(backbone: FastBackbone) -> Iterator[FastBackbone]:
+    """Yield a `CudaBackbone` that wraps `backbone`, or `backbone` if not on CUDA."""
     if backbone.device.type != "cuda":
         yield backbone
         return
     with ProcessPool(min(count_cores(), MAX_DECODING_PROCESSES)) as pool:
-        accelerated = AcceleratedBackbone(backbone, pool)
+        accelerated = CudaBackbone(backbone, pool)
         try:
             yield accelerated
         finally:  # Graphs lie in reference cycles, which would keep their GPU memory.
@@ -41,10 +42,10 @@ def accelerate_backbone(backbone: ipt.Backbone) -> Iterator[ipt.Backbone]:
             gc.collect()
 
 
-class AcceleratedBackbone(ipt.Backbone):
+class CudaBackbone(FastBackbone):
     """Decodes in the processes of `pool`, resizes small images on the GPU, and replays graphs."""
 
-    def __init__(self, backbone: ipt.Backbone, pool: ProcessPool) -> None:
+    def __init__(self, backbone: FastBackbone, pool: ProcessPool) -> None:
         vars(self).update(vars(backbone))
         self.pool = pool
         self.prompt_graphs: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
@@ -72,16 +73,10 @@ class AcceleratedBackbone(ipt.Backbone):
         return GraphedFunction(forward, network.tower, batch_size, list(parameters.values()))
 
     @override
-    def features(
-        self,
-        pixels: Tensor,
-        prompts: Tensor | None = None,
-        offset: float = 0,
-        block_hook: Callable[[Tensor], None] | None = None,
-    ) -> Tensor:
+    def features(self, pixels: Tensor, prompts: Tensor | None = None, offset: float = 0) -> Tensor:
         """Return the embeddings (B, D) of `pixels`, from a graph if `prompts` are in training."""
-        if prompts is None or not prompts.requires_grad or block_hook is not None:
-            return super().features(pixels, prompts, offset, block_hook)
+        if prompts is None or not prompts.requires_grad:
+            return super().features(pixels, prompts, offset)
         key = (prompts.shape[1:], offset)
         # A small first phase may have a smaller batch than later ones.
         if key not in self.prompt_graphs or len(pixels) > self.prompt_batch_sizes[key]:
@@ -97,10 +92,10 @@ class AcceleratedBackbone(ipt.Backbone):
         self,
         images: Any,
         batch_size: int | None = None,
-        load: Callable[[Any], Image.Image] | None = None,
+        load: ImageLoader = load_image,
     ) -> Iterator[Tensor]:
         """Yield the pixels (B, 3, height, width) of `images`, as `Backbone.batches` does."""
-        if load not in (None, load_source) or not self._are_small_squares(images):
+        if load not in (load_image, load_source) or not self._are_small_squares(images):
             yield from super().batches(images, batch_size, load)
             return
         for sources in batched(images, batch_size or self.batch_size, strict=False):
@@ -108,8 +103,8 @@ class AcceleratedBackbone(ipt.Backbone):
 
     @override
     def _map_chunks(
-        self, preprocess: Callable[[Any], list[ipt.Pixels]], images: Any, batch_size: int
-    ) -> Iterator[list[ipt.Pixels]]:
+        self, preprocess: Callable[[Any], list[Pixels]], images: Any, batch_size: int
+    ) -> Iterator[list[Pixels]]:
         tasks = batched(images, IMAGES_PER_TASK, strict=False)
         return self.pool.map(preprocess, tasks, buffersize=PREFETCH_IMAGES // IMAGES_PER_TASK)
 
@@ -142,7 +137,8 @@ class AcceleratedBackbone(ipt.Backbone):
         pixels = self._copy_to_device(np.stack(images)).permute(0, 3, 1, 2).float()
         device_boxes = self._copy_to_device(np.array(boxes, dtype=np.float32))
         crops = enlarge_crops(pixels, device_boxes, self.identity["image_size"][0])
-        return crops.sub_(self.mean).div_(self.std)
+        mean, std = self.normalization
+        return crops.sub_(mean).div_(std)
 
 
 def get_size_in_memory(source: Any) -> Any:

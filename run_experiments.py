@@ -67,7 +67,7 @@ REHEARSAL_BASELINES = [
 
 ONE_VECTOR = "1 vector per class"
 GAUSSIANS = "up to 21 vectors per class, a matrix"
-PLUS = Method("plus", IPTPlus, "IPT+ [ours]", stores=GAUSSIANS, names=True, wide=True)
+PLUS = Method("plus", IPTPlus, "IPT+ [ours]", stores=GAUSSIANS, names=True, intermediate=True)
 
 # The frozen-backbone rows that follow the paper's. A line here adds a custom learner to Tables 1
 # to 3 and to --data. For example: Method("mine", MyLearner, "My method", {"alpha": 0.5}),
@@ -90,7 +90,9 @@ LDA = Method(
 LOGISTIC = Method(
     "logistic", embedding_baselines.JointLogistic, "Joint logistic", stores=ONE_VECTOR, joint=True
 )
-PLUS_PLAIN = replace(PLUS, key="plus-plain", title="IPT+, plain embedding [ours]", wide=False)
+PLUS_PLAIN = replace(
+    PLUS, key="plus-plain", title="IPT+, plain embedding [ours]", intermediate=False
+)
 CONTROLS = [
     NO_FLOOR,
     variant("ipt-no-names", "IPT, no names", names=False),
@@ -98,7 +100,9 @@ CONTROLS = [
     MEAN,
     LDA,
     LOGISTIC,
-    replace(LOGISTIC, key="logistic-wide", title="Joint logistic, IPT+'s features", wide=True),
+    replace(
+        LOGISTIC, key="logistic-wide", title="Joint logistic, IPT+'s features", intermediate=True
+    ),
     PLUS_PLAIN,
 ]
 

@@ -545,7 +545,9 @@ def test_train_tuner_classifies_among_the_new_classes_and_adds_the_tuner_loss(ti
 
 @pytest.mark.parametrize("config", [FAST_CONFIG, PROMPT_CONFIG])
 @pytest.mark.parametrize("learning_rate", [None, 0.05])
-def test_custom_tuner_is_updated_in_place_at_its_own_learning_rate(tiny_backbone, tmp_path, config, learning_rate):
+def test_custom_tuner_is_updated_in_place_at_its_own_learning_rate(
+    tiny_backbone, tmp_path, config, learning_rate
+):
     model = ipt.IPT(replace(config, prompt_epochs=1), tiny_backbone)
     tuner = Adapter(16, 16)
     if learning_rate:
@@ -564,7 +566,9 @@ def test_custom_tuner_is_updated_in_place_at_its_own_learning_rate(tiny_backbone
 
 
 @pytest.mark.parametrize("is_weight_frozen", [False, True])
-def test_train_tuner_rejects_a_tuner_that_acts_through_a_permanent_hook(tiny_backbone, is_weight_frozen):
+def test_train_tuner_rejects_a_tuner_that_acts_through_a_permanent_hook(
+    tiny_backbone, is_weight_frozen
+):
     """The hook calls the user's tuner, so the copy in training gets no gradient."""
 
     class HookedTuner(torch.nn.Linear):

@@ -50,7 +50,9 @@ def build_parser() -> argparse.ArgumentParser:
     add["methods"]("--accelerate", action="store_true", help="as in the experiments")
     add["prototypes"]("file", type=Path, help="of embeddings")
     add["scale"]("--epochs", type=parse_positive_int, default=20)
-    add["scale"]("--plus", action="store_true", help="IPT+ on wide features, instead of IPT")
+    add["scale"](
+        "--plus", action="store_true", help="IPT+ with intermediate features, instead of IPT"
+    )
     return parser
 
 

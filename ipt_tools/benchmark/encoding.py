@@ -30,9 +30,9 @@ from ipt_tools.benchmark.harness import (
     time_call,
 )
 from ipt_tools.class_names import build_text_prompt
+from ipt_tools.experiments.data.backbones import make_backbone_spec
 from ipt_tools.experiments.data.cache import hash_samples
 from ipt_tools.experiments.data.embeddings import ImageEncoder
-from ipt_tools.experiments.data.encoders import describe_encoder
 from ipt_tools.image_directories import find_images, find_images_by_class
 
 # What a user would run instead of the `ipt` command. It only encodes the images.
@@ -88,7 +88,7 @@ def benchmark_encoding(options: Namespace) -> Table:
         images = [ipt.load_image(path) for path in images]
     backbone = load_backbone(options)
     implementations = make_open_clip_encoders(images, backbone.batch_size, options)
-    encoder = describe_encoder(
+    backbone_spec = make_backbone_spec(
         options.backbone, options.weights, options.quick_gelu, options.device, None, accelerate=True
     )
     implementations["FastBackbone"] = partial(backbone.encode, images)
@@ -96,9 +96,9 @@ def benchmark_encoding(options: Namespace) -> Table:
     def fill_empty_cache(image_encoder: ImageEncoder) -> Tensor:
         cache = Path(tempfile.mkdtemp(dir=options.temporary_directory))
         keys = hash_samples(images, cache / "digests")
-        return torch.from_numpy(image_encoder.embed(keys, cache / "embeddings", wide=False))
+        return torch.from_numpy(image_encoder.embed(keys, cache / "embeddings", intermediate=False))
 
-    with ImageEncoder(encoder, images) as image_encoder:
+    with ImageEncoder(backbone_spec, images) as image_encoder:
         is_accelerated = isinstance(image_encoder.backbone, CudaBackbone)
         name = "the experiments, --accelerate" if is_accelerated else "the experiments"
         implementations[name] = partial(fill_empty_cache, image_encoder)

@@ -37,7 +37,7 @@ class Method:
         images: Whether `make` gets `backbone`, and the learner images instead of embeddings.
         joint: Whether it learns all classes in one phase.
         paper: The key of the paper's row to compare it with, if there is one.
-        wide: Whether intermediate-layer features are concatenated to each embedding. `make` then
+        intermediate: Whether intermediate-layer features follow each embedding. `make` then
             gets their dimension as `inner`.
         locked: The settings that no flag overrides, since they define the method or are unused.
         copy_of_ipt: Whether `make` is the class `IPT` of a user's copy of ipt.py.
@@ -55,7 +55,7 @@ class Method:
     images: bool = False
     joint: bool = False
     paper: str = ""
-    wide: bool = False
+    intermediate: bool = False
     locked: Collection[str] = ()
     copy_of_ipt: bool = False
 

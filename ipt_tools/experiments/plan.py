@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ipt import require
+from ipt_tools.experiments.data.backbones import BackboneSpec, make_backbone_spec
 from ipt_tools.experiments.data.datasets import CUSTOM_DATASET
-from ipt_tools.experiments.data.encoders import Encoder, describe_encoder
 from ipt_tools.experiments.methods import Method
 from ipt_tools.experiments.options import Options
 from ipt_tools.experiments.orders import Order, resolve_order
@@ -165,7 +165,7 @@ class RunFactory:
         self.options = options
         # Methods compare by identity, so all cells of a method must share one configured copy.
         self.configure_method = cache(self._configure_method)
-        self.make_encoder = cache(self._make_encoder)  # It may hash a weights file.
+        self.get_backbone_spec = cache(self._make_backbone_spec)  # It may hash a weights file.
 
     def configure_row(self, row: Row) -> Row:
         """Return `row` with the overrides of the flags, and with --swap-backbone applied."""
@@ -184,7 +184,7 @@ class RunFactory:
         elif not method.images:
             embeddings_path = options.embeddings.get((column.dataset, row.backbone))
         spec = make_dataset_spec(column.dataset, options, embeddings_path)
-        encoder = None if embeddings_path else self.make_encoder(row.backbone)
+        backbone_spec = None if embeddings_path else self.get_backbone_spec(row.backbone)
 
         orders = deduplicate(resolve_order(column.dataset, order) for order in orders)
         if method.joint:  # With all classes in one phase, one run serves every protocol and order.
@@ -196,7 +196,17 @@ class RunFactory:
         digest = hash_code(source_files)
         seed = options.seed or 0
         return [
-            Run(method, source_files, digest, spec, encoder, options.precision, column, order, seed)
+            Run(
+                method,
+                source_files,
+                digest,
+                spec,
+                backbone_spec,
+                options.precision,
+                column,
+                order,
+                seed,
+            )
             for order in orders
         ]
 
@@ -220,12 +230,12 @@ class RunFactory:
         except TypeError as error:  # The user mistyped a value, which needs no traceback.
             raise ValueError(f"--set: {error}") from error
 
-    def _make_encoder(self, backbone: str) -> Encoder:
+    def _make_backbone_spec(self, backbone: str) -> BackboneSpec:
         """Return the description of `backbone` with its weights, without loading them."""
         options = self.options
         weights = options.weights.get(backbone)
         quick_gelu = options.quick_gelu if weights else None
-        return describe_encoder(
+        return make_backbone_spec(
             backbone,
             weights or "openai",
             quick_gelu,
@@ -249,11 +259,11 @@ def reject_unused_flags(plan: Plan) -> None:
     for dataset, backbone in options.embeddings:
         is_used[f"--embeddings {dataset} {backbone}"] = (dataset, backbone) in embedding_inputs
 
-    encoder_names = {run.encoder.name for run in plan.runs if run.encoder}
+    backbone_names = {run.backbone_spec.name for run in plan.runs if run.backbone_spec}
     for backbone in options.weights:
-        is_used[f"--weights {backbone}"] = backbone in encoder_names
+        is_used[f"--weights {backbone}"] = backbone in backbone_names
     if options.swap_backbone:
-        is_used["--swap-backbone"] = options.swap_backbone in encoder_names
+        is_used["--swap-backbone"] = options.swap_backbone in backbone_names
     if options.quick_gelu is not None:
         is_used["--quick-gelu"] = bool(options.weights)
 

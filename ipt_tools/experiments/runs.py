@@ -5,7 +5,7 @@ from enum import Enum
 from pathlib import Path
 
 import ipt
-from ipt_tools.experiments.data.encoders import Encoder
+from ipt_tools.experiments.data.backbones import BackboneSpec
 from ipt_tools.experiments.methods import Method
 from ipt_tools.experiments.orders import Order, sort_classes
 from ipt_tools.experiments.tables import Column
@@ -50,7 +50,7 @@ class Run:
         code: The source files of its learner.
         code_digest: The digest of those files when the command started.
         data: The samples that it reads.
-        encoder: The backbone, or None if `data` is an embeddings file.
+        backbone_spec: The backbone, or None if `data` is an embeddings file.
         precision: The value of --precision. None lets the hardware choose, and matches the
             records of any hardware.
         column: The dataset and the protocol.
@@ -62,14 +62,14 @@ class Run:
     code: tuple[Path, ...]
     code_digest: str
     data: DatasetSpec
-    encoder: Encoder | None
+    backbone_spec: BackboneSpec | None
     precision: str | None
     column: Column
     order: Order
     seed: int
 
     def __str__(self) -> str:
-        source = self.encoder.name if self.encoder else self.data.path
+        source = self.backbone_spec.name if self.backbone_spec else self.data.path
         text = f"{self.method.key}, {source}, {self.data.name}"
         return text if self.order == NO_ORDER else f"{text} {self.column.setting}, {self.order}"
 

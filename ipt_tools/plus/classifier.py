@@ -30,11 +30,11 @@ from ipt_tools.plus.zero_shot import fit_zero_shot_head
 # Fitted on held-out training data. A weight n / (n + HALF_COUNT) is one half at n = HALF_COUNT.
 CENTER_HALF_COUNT = 30  # For the weight of a class mean in the center.
 INTERMEDIATE_HALF_COUNT = 2.0  # For the squared weight of the intermediate features, with n - 1.
-RIDGE_SCALE = 6.0  # Times the effective rank over the sample size, gives the ridge.
+RIDGE_SCALE = 6.0  # ridge = RIDGE_SCALE * effective rank / sample size
 MIN_RIDGE = 0.001  # Bounds on the ridge. All three are in units of the mean variance.
 MAX_RIDGE = 3.0
 MIN_GCV_DIVISOR = 0.3  # Limits the correction in `estimate_mahalanobis`.
-MEAN_ERROR = 3.0  # Times `mahalanobis` / n, gives the squared error of a mean.
+MEAN_ERROR = 3.0  # a mean's squared error = MEAN_ERROR * `mahalanobis` / n
 MEAN_PRIOR_VARIANCE = 0.1  # Times `mahalanobis`: the independent part of each true mean.
 SAMPLES_PER_COMPONENT = 4  # A class uses one component per this many samples after its first.
 CLASS_COVARIANCE_WEIGHT = 0.3  # The weight of a class's sample covariance in O_c, at large n.

@@ -60,7 +60,7 @@ class IPTPlus(Learner):
     ) -> None:
         super().__init__(backbone, device=device, progress=progress)
         self.backbone = backbone
-        self.inner = inner
+        self.intermediate_dim = inner
         self.statistics: SufficientStatistics | None = None
         self.notes: dict[str, Any] = {}  # The caller's plain values, which `save` includes.
         self._classifiers: dict[int, Classifier] = {}  # A cache, by the inputs' dimension.
@@ -101,9 +101,11 @@ class IPTPlus(Learner):
         inputs = ipt.to_indexable(inputs)
         phase_classes, y = ipt.check_phase([], inputs, labels)
         ipt.to_python_labels(self.classes[:1] + phase_classes[:1])  # Checks that the types match.
-        x, inner = self._extract_training_features(inputs, embeddings)
+        x, intermediate_dim = self._extract_training_features(inputs, embeddings)
         with limit_threads_if_small(len(x) * x.shape[1] ** 2):
-            statistics = self.statistics or SufficientStatistics.create_empty(x.shape[1], inner)
+            statistics = self.statistics or SufficientStatistics.create_empty(
+                x.shape[1], intermediate_dim
+            )
             statistics = statistics.add_samples(phase_classes, x, y, self.progress)
             self._set_statistics(with_text_embeddings(statistics, phase_classes, text))
 
@@ -166,11 +168,13 @@ class IPTPlus(Learner):
     @ipt.use_default_torch_modes()
     def _classify(self, inputs: Inputs, embeddings: Embeddings | None) -> tuple[Tensor, Tensor]:
         """Run the classifier on one or more `inputs`, for `scores` (N, C) and `known` (N,)."""
-        x, inner = self._extract_features(ipt.to_indexable(inputs), embeddings)
+        x, intermediate_dim = self._extract_features(ipt.to_indexable(inputs), embeddings)
         classifier = self._get_classifier(x.shape[1])
         batches = x.split(SCORING_BATCH_SIZE)
         with limit_threads_if_small(len(x) * self._count_parameters(x.shape[1])):
-            normalized = (normalize_feature_blocks(b.to(self.device), inner) for b in batches)
+            normalized = (
+                normalize_feature_blocks(b.to(self.device), intermediate_dim) for b in batches
+            )
             scores, known = zip(*map(classifier, normalized), strict=True)
         return torch.cat(scores).cpu(), torch.cat(known).cpu()
 
@@ -180,32 +184,35 @@ class IPTPlus(Learner):
         """Return L2-normalized features of `inputs` on the CPU, and their `intermediate_dim`."""
         statistics = self.statistics
         backbone = self.backbone
-        inner = statistics.intermediate_dim if statistics else self.inner
+        intermediate_dim = statistics.intermediate_dim if statistics else self.intermediate_dim
         if embeddings is None and backbone and ipt.are_images(inputs):
-            if inner == 0:
+            if intermediate_dim == 0:
                 embeddings = backbone.encode(ipt.to_indexable(inputs), progress=self.progress)
             else:
                 parts = (extract_features(backbone, pixels) for pixels in backbone.batches(inputs))
                 embeddings = ipt.concatenate_batches(parts, len(inputs), self.progress)
-                inner = get_intermediate_dim(backbone)
+                intermediate_dim = get_intermediate_dim(backbone)
         with ipt.limit_threads(1):  # Validation is a small part of any step.
             x = ipt.embed_inputs(inputs, embeddings, backbone, None, self.progress).cpu()
         dim = x.shape[1]
         if statistics and dim == statistics.embedding_dim:  # Any model can score final embeddings.
             return x, 0
-        inner = inner or 0
+        intermediate_dim = intermediate_dim or 0
         expected = statistics.feature_dim if statistics else dim
         require(dim == expected, f"embeddings must have dimension {expected}, got {dim}")
-        require(0 <= inner < dim, f"inner must be in [0, {dim}) for these features, got {inner}")
-        return x, inner
+        require(
+            0 <= intermediate_dim < dim,
+            f"inner must be in [0, {dim}) for these features, got {intermediate_dim}",
+        )
+        return x, intermediate_dim
 
     def _extract_training_features(
         self, inputs: Inputs, embeddings: Embeddings | None
     ) -> tuple[Tensor, int]:
         """As `_extract_features`, but encode `inputs` if `embeddings` lack some of the features."""
-        x, inner = self._extract_features(inputs, embeddings)
-        if self.statistics is None or inner == self.statistics.intermediate_dim:
-            return x, inner
+        x, intermediate_dim = self._extract_features(inputs, embeddings)
+        if self.statistics is None or intermediate_dim == self.statistics.intermediate_dim:
+            return x, intermediate_dim
         require(
             self.backbone and ipt.are_images(inputs),
             "the model uses intermediate features, so it cannot learn from final embeddings: "

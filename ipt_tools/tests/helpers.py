@@ -9,7 +9,6 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 import torchvision
 from scipy.io import savemat

@@ -11,10 +11,8 @@ import torch
 from PIL import Image
 
 import ipt
-from test_ipt import needs_cuda
 from ipt_tools import FastBackbone, rivals
-from ipt_tools.acceleration import cuda_backbone
-from ipt_tools.acceleration import graphs
+from ipt_tools.acceleration import cuda_backbone, graphs
 from ipt_tools.acceleration.cuda_backbone import CudaBackbone, accelerate_backbone
 from ipt_tools.acceleration.resize import enlarge_crops
 from ipt_tools.experiments.data import embeddings
@@ -23,7 +21,7 @@ from ipt_tools.image_directories import configure_pillow
 from ipt_tools.processes import ProcessPool
 from ipt_tools.rivals.images import load_source, sample_crops
 from ipt_tools.rivals.network import Network
-from test_ipt import PROMPT_CONFIG, make_images
+from test_ipt import PROMPT_CONFIG, make_images, needs_cuda
 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 SETTINGS = rivals.Settings(epochs=2, batch_size=8, learning_rate=1e-4, fit_steps=4)

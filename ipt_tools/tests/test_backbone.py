@@ -24,7 +24,6 @@ from PIL import Image
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import ipt
-from test_ipt import needs_cuda
 import ipt_tools
 from ipt_tools import FastBackbone, rivals
 from ipt_tools.acceleration.vit import embed_patches
@@ -36,6 +35,7 @@ from test_ipt import (
     assert_models_equal,
     make_clip,
     make_images,
+    needs_cuda,
 )
 
 # ---- Model names and tags ----
@@ -231,7 +231,9 @@ def test_backbone_rejects_a_checkpoint_of_another_input_size(
     tiny_weights, tmp_path, overrides, sizes
 ):
     checkpoint = make_clip(tmp_path, "larger", **overrides)
-    with pytest.raises(ValueError, match=rf"larger\.pt have position embeddings for {sizes}.*local-dir"):
+    with pytest.raises(
+        ValueError, match=rf"larger\.pt have position embeddings for {sizes}.*local-dir"
+    ):
         ipt.Backbone("tiny", checkpoint)
     assert ipt.Backbone("larger", checkpoint).encode(make_images([0])[0]).shape == (6, 16)
 

@@ -10,7 +10,7 @@ import pytest
 import ipt
 from ipt_tools.experiments import versions
 from ipt_tools.experiments.data import cache, embeddings
-from ipt_tools.experiments.data.encoders import load_backbone
+from ipt_tools.experiments.data.backbones import load_backbone
 from ipt_tools.hashing import hash_file
 from ipt_tools.plus import features
 from ipt_tools.tests.helpers import flip_bit, read_records, write_dataset

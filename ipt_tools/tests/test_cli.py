@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 import ipt
-from ipt_tools import IPTPlus, cli
+from ipt_tools import FastBackbone, IPTPlus, cli
 from ipt_tools.cli.inference import BatchPredictor
 from ipt_tools.tests.helpers import FIXTURES, write_classes
 from test_ipt import make_clip
@@ -286,7 +286,7 @@ def test_predict_reports_gpu_out_of_memory_in_one_line(run_cli, model_path, monk
     def raise_out_of_memory(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(ipt.Backbone, "features", raise_out_of_memory)
+    monkeypatch.setattr(FastBackbone, "features", raise_out_of_memory)
     status, _, err = run_cli("predict", model_path, TRAIN)
     assert status == 2
     assert err.count("\n") == 1

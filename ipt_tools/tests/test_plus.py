@@ -16,7 +16,6 @@ from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
 
 import ipt
-from test_ipt import needs_cuda
 import ipt_tools
 from ipt_tools import IPTPlus, IPTPlusClassifier, plus_study
 from ipt_tools.embedding_baselines import LinearDiscriminant
@@ -32,10 +31,9 @@ from ipt_tools.tests.helpers import (
     fit_plus_in_phases,
     get_correct_mask,
     measure_accuracy,
-    
     sample_classes,
 )
-from test_ipt import make_clip, make_images
+from test_ipt import make_clip, make_images, needs_cuda
 
 
 def assert_same_scores(model, expected_model):

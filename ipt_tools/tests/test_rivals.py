@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ipt
-from test_ipt import needs_cuda
+from ipt_tools import FastBackbone
+from ipt_tools.acceleration import fast_backbone
 from ipt_tools.acceleration.vit import run_vit_body
 from ipt_tools.rivals import (
     UCIR,
@@ -38,8 +39,8 @@ from ipt_tools.rivals.exemplars import select_by_herding, to_exemplar
 from ipt_tools.rivals.images import RandomCrop, load_source, sample_crops
 from ipt_tools.rivals.network import Network
 from ipt_tools.rivals.optimization import compute_lr_factor, run_optimizer
-from ipt_tools.tests.helpers import copy_backbone_to_meta,  write_classes
-from test_ipt import make_images
+from ipt_tools.tests.helpers import copy_backbone_to_meta, write_classes
+from test_ipt import make_images, needs_cuda
 
 SETTINGS = Settings(epochs=1, exemplars_per_class=3, batch_size=8, learning_rate=1e-4, fit_steps=4)
 REHEARSAL_BASELINES = [ICaRL, UCIR, BiC, DyTox]
@@ -211,7 +212,7 @@ def test_sample_crops_depends_on_the_seed_and_not_on_the_thread_count(tiny_backb
         crops = sample_crops(make_images([0, 1])[0], (32, 32), np.random.default_rng(seed))
         return torch.cat(list(tiny_backbone.batches(crops, 5, load_source)))
 
-    monkeypatch.setattr(ipt, "ThreadPoolExecutor", create_thread_pool)
+    monkeypatch.setattr(fast_backbone, "ThreadPoolExecutor", create_thread_pool)
     pixels = augment_images(seed=0, thread_count=1)
     assert torch.equal(augment_images(seed=0, thread_count=4), pixels)
     assert thread_counts == [1, 4]
@@ -228,7 +229,7 @@ def test_network_computes_the_embeddings_of_open_clip(tiny_backbone):
 
 
 def test_network_is_initialized_from_unrounded_weights_in_bfloat16(tiny_backbone, tiny_weights):
-    backbone = ipt.Backbone("tiny", tiny_weights, device="cpu", precision=torch.bfloat16)
+    backbone = FastBackbone("tiny", tiny_weights, device="cpu", precision=torch.bfloat16)
     float32_weights = copy_weights(tiny_backbone.clip.visual)
     assert not find_changed_weights(float32_weights, Network(backbone).tower)
 
@@ -517,7 +518,7 @@ def test_load_state_dict_resumes_like_an_uninterrupted_run(tiny_backbone, method
 
 @for_each_baseline
 def test_learn_in_bfloat16_uses_the_current_weights_in_each_step(tiny_weights, method):
-    backbone = ipt.Backbone("tiny", tiny_weights, device="cpu", precision=torch.bfloat16)
+    backbone = FastBackbone("tiny", tiny_weights, device="cpu", precision=torch.bfloat16)
     model = method(backbone, replace(SETTINGS, learning_rate=1e-2))
     matches = []
 
@@ -537,7 +538,7 @@ def test_learn_in_bfloat16_uses_the_current_weights_in_each_step(tiny_weights, m
 
 @for_each_baseline
 def test_learn_accepts_phases_of_one_image_in_bfloat16(tiny_weights, tmp_path, method):
-    backbone = ipt.Backbone("tiny", tiny_weights, device="cpu", precision=torch.bfloat16)
+    backbone = FastBackbone("tiny", tiny_weights, device="cpu", precision=torch.bfloat16)
     model = method(backbone, replace(SETTINGS, exemplars_per_class=1))
     labels = ["c", "a", "b"]
     images, _ = make_images([0, 1, 2], 1)
@@ -662,7 +663,7 @@ def test_learn_mixes_no_devices_before_or_after_resuming(meta_backbone, method):
 @needs_cuda
 @for_each_baseline
 def test_learn_on_cuda_gives_a_model_that_a_cpu_restores(tiny_backbone, tiny_weights, method):
-    backbone = ipt.Backbone("tiny", tiny_weights, device="cuda")
+    backbone = FastBackbone("tiny", tiny_weights, device="cuda")
     model = train_baseline(method, backbone, replace(SETTINGS, fit_steps=100))
     images, labels = make_images([2, 3], seed=1)
     assert np.mean(np.equal(model.predict(images), labels)) > 0.8

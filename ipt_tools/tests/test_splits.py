@@ -4,7 +4,6 @@ import json
 import random
 import unicodedata
 from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -220,9 +219,9 @@ def test_metadata_lists_the_held_out_groups(tmp_path):
     metadata = compute_dataset_metadata(
         spec, dataset, [str(path) for path in list_samples(dataset)]
     )
-    saved = json.loads(json.dumps(asdict(metadata)))
+    saved = json.loads(json.dumps(metadata.serialize()))
     assert saved["held_out_groups"] == sorted(get_parent_names(dataset.test))
-    assert {DatasetMetadata(**saved)} == {metadata}
+    assert {DatasetMetadata.deserialize(saved)} == {metadata}
 
     del saved["held_out_groups"]  # Records of earlier releases lack the key.
-    assert DatasetMetadata(**saved).held_out_groups == ()
+    assert DatasetMetadata.deserialize(saved).held_out_groups == ()

@@ -15,8 +15,8 @@ from PIL import Image
 import ipt
 import run_experiments
 from ipt_tools.experiments import versions
+from ipt_tools.experiments.data.backbones import load_backbone, make_backbone_spec
 from ipt_tools.experiments.data.embeddings import ImageEncoder, embed_texts
-from ipt_tools.experiments.data.encoders import describe_encoder, load_backbone
 from ipt_tools.experiments.methods import Method
 from ipt_tools.tests.helpers import get_method_key, read_records
 
@@ -66,7 +66,9 @@ def project_vectors(vectors):
 
 
 def test_encoder_gives_the_known_outputs_of_its_version(fixed_weights, tmp_path):
-    encoder = describe_encoder("tiny", str(fixed_weights), None, torch.device("cpu"), "float32")
+    backbone_spec = make_backbone_spec(
+        "tiny", str(fixed_weights), None, torch.device("cpu"), "float32"
+    )
     translucent_image = make_block_image(3).convert("RGBA")
     translucent_image.putalpha(make_block_image(4).convert("L"))
     images = [
@@ -75,9 +77,11 @@ def test_encoder_gives_the_known_outputs_of_its_version(fixed_weights, tmp_path)
         make_block_image(2).convert("L"),
         translucent_image,
     ]
-    features = ImageEncoder(encoder, images).embed([["a", "b", "c", "d"]], tmp_path, wide=True)
-    text_embeddings = embed_texts(encoder, ["a photo of a cat."], tmp_path)
-    backbone = load_backbone(encoder)
+    features = ImageEncoder(backbone_spec, images).embed(
+        [["a", "b", "c", "d"]], tmp_path, intermediate=True
+    )
+    text_embeddings = embed_texts(backbone_spec, ["a photo of a cat."], tmp_path)
+    backbone = load_backbone(backbone_spec)
     prompts = torch.linspace(-1, 1, 64).view(1, 2, 32)
     tuned = backbone.features(next(backbone.batches(images[:1])), prompts, 1.0)
 
@@ -124,7 +128,7 @@ def test_run_gives_the_known_outputs_of_its_version(fixed_weights, tmp_path, mon
         make_block_image(index, tint=tint).save(directory / f"{index:02}.png")
     methods = [
         Method("plain", TracingLearner),
-        Method("wide", TracingLearner, names=True, wide=True),
+        Method("wide", TracingLearner, names=True, intermediate=True),
     ]
     monkeypatch.setattr(run_experiments, "FIXED", methods)
     monkeypatch.setattr(TracingLearner, "trace", [])

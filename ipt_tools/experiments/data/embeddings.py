@@ -16,8 +16,8 @@ from tqdm import tqdm
 import ipt
 from ipt_tools.acceleration.cuda_backbone import CudaBackbone, accelerate_backbone
 from ipt_tools.acceleration.fast_backbone import FastBackbone
+from ipt_tools.experiments.data.backbones import BackboneSpec, load_backbone
 from ipt_tools.experiments.data.cache import Array, ShardCache
-from ipt_tools.experiments.data.encoders import Encoder, load_backbone
 from ipt_tools.hashing import hash_value
 from ipt_tools.locks import hold_lock
 from ipt_tools.plus.features import extract_features
@@ -33,15 +33,15 @@ class ImageEncoder(ExitStack):
     The backbone loads when it is first needed, so a complete cache loads none.
     """
 
-    def __init__(self, encoder: Encoder, images: Sequence[Any]) -> None:
+    def __init__(self, backbone_spec: BackboneSpec, images: Sequence[Any]) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.backbone_spec = backbone_spec
         self.images = images
 
     @cached_property
     def backbone(self) -> FastBackbone:
-        backbone = load_backbone(self.encoder)
-        if not self.encoder.accelerate or len(self.images) < MIN_IMAGES_TO_ACCELERATE:
+        backbone = load_backbone(self.backbone_spec)
+        if not self.backbone_spec.accelerate or len(self.images) < MIN_IMAGES_TO_ACCELERATE:
             return backbone
         return self.enter_context(accelerate_backbone(backbone))
 
@@ -53,15 +53,15 @@ class ImageEncoder(ExitStack):
             return self.backbone.capture_function(function, self.backbone.batch_size)
         return function
 
-    def embed(self, key_chunks: Iterable[list[str]], directory: Path, wide: bool) -> Array:
-        """Return each image's L2-normalized embedding, followed by its other features if `wide`.
+    def embed(self, key_chunks: Iterable[list[str]], directory: Path, intermediate: bool) -> Array:
+        """Each image's L2-normalized embedding, followed by any `intermediate` features.
 
         `key_chunks` yields the content hashes of the images. `directory` is their cache.
         """
-        title = f"encoding with {self.encoder.name}"
+        title = f"encoding with {self.backbone_spec.name}"
         # Each version of features.py has a subdirectory. The embedding may come from any of them.
-        output_directory = directory / self.encoder.features_hash
-        cache = ShardCache(output_directory if wide else directory)
+        output_directory = directory / self.backbone_spec.features_hash
+        cache = ShardCache(output_directory if intermediate else directory)
         keys: list[str] = []
         is_locked = False
         with (
@@ -82,7 +82,7 @@ class ImageEncoder(ExitStack):
                     for shard_keys, features in self._encode_shards(missing_images, bar):
                         cache.add(shard_keys, features, output_directory)
                 keys += chunk
-        feature_dim = None if wide else self.encoder.embedding_dim
+        feature_dim = None if intermediate else self.backbone_spec.embedding_dim
         return np.stack([cache.vectors[key][:feature_dim] for key in keys])
 
     def _encode_shards(
@@ -118,13 +118,13 @@ def check_embedding(backbone: ipt.Backbone, pixels: Tensor, features: Tensor) ->
         raise ValueError("IPT+'s features must begin with the embedding, which every method reads")
 
 
-def embed_texts(encoder: Encoder, texts: Sequence[str], directory: Path) -> Array:
+def embed_texts(backbone_spec: BackboneSpec, texts: Sequence[str], directory: Path) -> Array:
     """Return the embeddings (N, D) of `texts`, through the cache in `directory`."""
     cache = ShardCache(directory)
     keys = [hash_value(text) for text in texts]
     pairs = zip(keys, texts, strict=True)
     missing_texts = {key: text for key, text in pairs if key not in cache.vectors}
     if missing_texts:
-        embeddings = load_backbone(encoder).encode_text(list(missing_texts.values()))
+        embeddings = load_backbone(backbone_spec).encode_text(list(missing_texts.values()))
         cache.add(list(missing_texts), embeddings)
     return np.stack([cache.vectors[key] for key in keys])

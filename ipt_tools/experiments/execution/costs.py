@@ -31,7 +31,7 @@ STEP_CLASS_COUNT = 150
 
 # Other learners on embeddings, per training sample. Joint ones are assumed to be iterative.
 EMBEDDING_LEARNER_SECONDS = 1e-4
-WIDE_LEARNER_SECONDS = 5e-4
+INTERMEDIATE_LEARNER_SECONDS = 5e-4
 JOINT_LEARNER_SECONDS_PER_CLASS = 1e-5
 
 # The cost of training on an image, in forward passes.
@@ -63,17 +63,19 @@ class Cost:
 
     def estimate_pass_seconds(self, device_type: str) -> float:
         """Return the seconds of one image's forward pass."""
-        encoder = self.run.encoder
-        if encoder is None:
+        backbone_spec = self.run.backbone_spec
+        if backbone_spec is None:
             return 0
         if device_type == "cpu":
-            return encoder.flops / (CPU_FLOPS[encoder.precision] * torch.get_num_threads())
-        return max(encoder.flops / GPU_FLOPS, DECODING_SECONDS)
+            return backbone_spec.flops / (
+                CPU_FLOPS[backbone_spec.precision] * torch.get_num_threads()
+            )
+        return max(backbone_spec.flops / GPU_FLOPS, DECODING_SECONDS)
 
 
 def get_batch_key(run: Run) -> Hashable:
     """Return a key that `run` shares with the runs that have the same inputs."""
-    return run.data, run.encoder, run.method.images
+    return run.data, run.backbone_spec, run.method.images
 
 
 def estimate_cost(
@@ -84,20 +86,22 @@ def estimate_cost(
     phase_sizes = [len(phase) for phase in phases]
     train_per_class = train_count / class_count
     seconds = estimate_learner_seconds(run, phase_sizes, train_per_class)
-    encoder = run.encoder
-    if encoder is None:
+    backbone_spec = run.backbone_spec
+    if backbone_spec is None:
         file_bytes = run.data.path.stat().st_size if run.data.path else 0
         return Cost(run, seconds, input_bytes=file_bytes)
 
     passes = count_forward_passes(run, phase_sizes, train_per_class, test_count / class_count)
     image_count = train_count + test_count
-    dim_ratio = 1 + INTERMEDIATE_DIM_RATIO if run.method.wide else 1
-    input_bytes = torch.float32.itemsize * image_count * int(dim_ratio * encoder.embedding_dim)
+    dim_ratio = 1 + INTERMEDIATE_DIM_RATIO if run.method.intermediate else 1
+    input_bytes = (
+        torch.float32.itemsize * image_count * int(dim_ratio * backbone_spec.embedding_dim)
+    )
     uncached_images = 0
     if run.method.reads_embeddings:
-        directory = encoder.get_cache_directory(cache_root, run.data.name)
-        if run.method.wide:
-            directory /= encoder.features_hash
+        directory = backbone_spec.get_cache_directory(cache_root, run.data.name)
+        if run.method.intermediate:
+            directory /= backbone_spec.features_hash
         uncached_images = max(0, image_count - count_vectors(directory))
     return Cost(run, seconds, passes, uncached_images, input_bytes)
 
@@ -114,7 +118,9 @@ def estimate_learner_seconds(run: Run, phase_sizes: Sequence[int], train_per_cla
     sample_count = class_count * train_per_class
     if method.joint:
         return JOINT_LEARNER_SECONDS_PER_CLASS * class_count * sample_count
-    return (WIDE_LEARNER_SECONDS if method.wide else EMBEDDING_LEARNER_SECONDS) * sample_count
+    return (
+        INTERMEDIATE_LEARNER_SECONDS if method.intermediate else EMBEDDING_LEARNER_SECONDS
+    ) * sample_count
 
 
 def count_prototype_steps(
@@ -170,8 +176,8 @@ def estimate_encoding_seconds(
     """Return the seconds of the encoding that `costs` need, by dataset and backbone name."""
     seconds_by_key: dict[tuple[str, str], float] = {}
     for cost in costs:
-        if cost.uncached_images and cost.run.encoder:
-            key = (cost.run.data.name, cost.run.encoder.name)
+        if cost.uncached_images and cost.run.backbone_spec:
+            key = (cost.run.data.name, cost.run.backbone_spec.name)
             seconds = cost.uncached_images * cost.estimate_pass_seconds(device_type)
             seconds_by_key[key] = max(seconds, seconds_by_key.get(key, 0))
     return seconds_by_key

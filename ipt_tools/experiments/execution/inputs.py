@@ -10,31 +10,37 @@ import numpy as np
 
 import ipt
 from ipt_tools.class_names import build_text_prompt
+from ipt_tools.experiments.data.backbones import BackboneSpec
 from ipt_tools.experiments.data.cache import Array, hash_samples
 from ipt_tools.experiments.data.custom_datasets import load_custom_dataset
 from ipt_tools.experiments.data.datasets import CUSTOM_DATASET, Dataset
 from ipt_tools.experiments.data.embeddings import ImageEncoder, embed_texts
-from ipt_tools.experiments.data.encoders import Encoder
 from ipt_tools.experiments.data.published_datasets import PUBLISHED_DATASETS
 from ipt_tools.experiments.methods import Method
 from ipt_tools.experiments.runs import DatasetSpec, Run
 from ipt_tools.hashing import hash_array, hash_value
+
+# The fields of `DatasetMetadata` that have another key in a record.
+RECORD_KEYS = {
+    "class_count": "classes",
+    "train_count": "train",
+    "test_count": "test",
+    "is_full_size": "whole",
+    "embedding_dim": "width",
+}
 
 
 @dataclass(frozen=True)
 class DatasetMetadata:
     """What records and captions report about a dataset.
 
-    The field names are keys of stored records: do not rename one, and give a new one a default.
+    Records store these fields, so a new one needs a default.
 
     Attributes:
         key: A digest of the samples, labels and class names.
-        classes: The number of classes.
-        train: The number of training samples.
-        test: The number of test samples.
-        whole: Whether the dataset has its full size, and is not a subsample or a subset.
+        is_full_size: Whether the dataset is neither a subsample nor a subset.
         caveat: How this copy differs from the published dataset, or "".
-        width: The embedding dimension if the dataset is an embeddings file, or else None.
+        embedding_dim: The dimension if the dataset is an embeddings file, or else None.
         untested: The number of classes without a test sample.
         test_in_train: The number of test samples that are also training samples.
         in_two_classes: The number of distinct samples that have more than one label.
@@ -43,21 +49,27 @@ class DatasetMetadata:
     """
 
     key: str
-    classes: int
-    train: int
-    test: int
-    whole: bool
+    class_count: int
+    train_count: int
+    test_count: int
+    is_full_size: bool
     caveat: str
-    width: int | None
+    embedding_dim: int | None
     untested: int
     test_in_train: int
     in_two_classes: int
     held_out: str = ""
     held_out_groups: tuple[str, ...] = ()
 
-    def __post_init__(self) -> None:
-        # JSON gives a list, which would make the instance unhashable.
-        object.__setattr__(self, "held_out_groups", tuple(self.held_out_groups))
+    def serialize(self) -> dict[str, Any]:
+        return {RECORD_KEYS.get(name, name): value for name, value in vars(self).items()}
+
+    @classmethod
+    def deserialize(cls, saved: Mapping[str, Any]) -> DatasetMetadata:
+        names_by_key = {key: name for name, key in RECORD_KEYS.items()}
+        values = {names_by_key.get(key, key): value for key, value in saved.items()}
+        values["held_out_groups"] = tuple(values.get("held_out_groups", ()))  # JSON gives a list.
+        return cls(**values)
 
 
 @dataclass(frozen=True)
@@ -67,11 +79,11 @@ class Inputs:
     train: ipt.Split
     test: ipt.Split
     text: Mapping[ipt.Label, Any] | None  # The text embeddings of the class names.
-    intermediate_dim: int  # Of the features after the embedding, which only a wide method reads.
+    intermediate_dim: int  # Of the features after the embedding, which only some methods read.
 
     def select_for(self, method: Method) -> Inputs:
         """Return the part of these inputs that `method` reads."""
-        keeps_all_features = method.wide or self.intermediate_dim == 0
+        keeps_all_features = method.intermediate or self.intermediate_dim == 0
         features = slice(None) if keeps_all_features else slice(-self.intermediate_dim)
 
         def select_features(split: ipt.Split) -> ipt.Split:
@@ -85,7 +97,7 @@ class Inputs:
             train=select_features(self.train),
             test=select_features(self.test),
             text=self.text if method.names else None,
-            intermediate_dim=self.intermediate_dim if method.wide else 0,
+            intermediate_dim=self.intermediate_dim if method.intermediate else 0,
         )
 
 
@@ -136,22 +148,22 @@ class Loader:
     def load_inputs(self, runs: Sequence[Run]) -> Inputs:
         """Return the inputs of the `runs` of one batch, downloading and encoding as needed."""
         spec = runs[0].data
-        encoder = runs[0].encoder
+        backbone_spec = runs[0].backbone_spec
         methods = [run.method for run in runs]
         dataset = self.get_dataset(spec, download=True)
-        if encoder is None:
+        if backbone_spec is None:
             return Inputs(dataset.train, dataset.test, dataset.text, intermediate_dim=0)
 
         text = None
         if dataset.names and any(method.names for method in methods):
-            text = self._embed_names(dataset.names, encoder)
+            text = self._embed_names(dataset.names, backbone_spec)
         if not any(method.reads_embeddings for method in methods):
             return Inputs(dataset.train, dataset.test, text, intermediate_dim=0)
 
-        directory = encoder.get_cache_directory(self.cache_root, spec.name)
-        wide = any(method.wide for method in methods)
-        with ImageEncoder(encoder, list_samples(dataset)) as image_encoder:
-            x = image_encoder.embed(self._hash_samples(spec), directory, wide)
+        directory = backbone_spec.get_cache_directory(self.cache_root, spec.name)
+        intermediate = any(method.intermediate for method in methods)
+        with ImageEncoder(backbone_spec, list_samples(dataset)) as image_encoder:
+            x = image_encoder.embed(self._hash_samples(spec), directory, intermediate)
         train_x, test_x = np.split(x, [len(dataset.train.labels)])
         if methods[0].images:
             train = replace(dataset.train, embeddings=train_x)
@@ -159,18 +171,18 @@ class Loader:
         else:
             train = replace(dataset.train, inputs=train_x)
             test = replace(dataset.test, inputs=test_x)
-        return Inputs(train, test, text, intermediate_dim=x.shape[1] - encoder.embedding_dim)
+        return Inputs(train, test, text, intermediate_dim=x.shape[1] - backbone_spec.embedding_dim)
 
     def _hash_samples(self, spec: DatasetSpec) -> Iterator[list[str]]:
         samples = list_samples(self.get_dataset(spec))
         return hash_samples(samples, self.cache_root / "digests" / spec.name)
 
     def _embed_names(
-        self, names: Mapping[ipt.Label, str], encoder: Encoder
+        self, names: Mapping[ipt.Label, str], backbone_spec: BackboneSpec
     ) -> dict[ipt.Label, Array]:
         prompts = [build_text_prompt(name) for name in names.values()]
-        directory = encoder.get_cache_directory(self.cache_root, "names")
-        return dict(zip(names, embed_texts(encoder, prompts, directory), strict=True))
+        directory = backbone_spec.get_cache_directory(self.cache_root, "names")
+        return dict(zip(names, embed_texts(backbone_spec, prompts, directory), strict=True))
 
 
 def load_dataset(spec: DatasetSpec, root: Path, download: bool) -> Dataset:
@@ -216,13 +228,13 @@ def compute_dataset_metadata(
     first_sample = dataset.train.inputs[0]
     return DatasetMetadata(
         key=hash_value([sample_keys, labels, train_count, prompts, text_keys]),
-        classes=class_count,
-        train=train_count,
-        test=test_count,
-        whole=not spec.is_subsampled
+        class_count=class_count,
+        train_count=train_count,
+        test_count=test_count,
+        is_full_size=not spec.is_subsampled
         and (spec.name == CUSTOM_DATASET or PUBLISHED_DATASETS[spec.name].is_full_size(dataset)),
         caveat=dataset.caveat,
-        width=len(first_sample) if isinstance(first_sample, np.ndarray) else None,
+        embedding_dim=len(first_sample) if isinstance(first_sample, np.ndarray) else None,
         untested=len(dataset.untested_classes),
         test_in_train=sum(key in train_keys for key in sample_keys[train_count:]),
         in_two_classes=sum(len(key_labels) > 1 for key_labels in labels_by_key.values()),

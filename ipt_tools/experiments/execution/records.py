@@ -72,16 +72,18 @@ def list_candidate_paths(results_directory: Path, run: Run) -> list[Path]:
 def serialize_run_settings(run: Run) -> dict[str, Any]:
     """Return all that the result of `run` depends on as JSON values, except samples and phases."""
     method = run.method
-    encoder = run.encoder
+    backbone_spec = run.backbone_spec
     arguments = {name: serialize_argument(name, value) for name, value in method.arguments.items()}
     return {
         "learner": method.make.__qualname__,
         "arguments": arguments,
         "code": run.code_digest,
         "version": versions.RUN_VERSION,
-        "inputs": {"names": method.names, "images": method.images, "wide": method.wide},
-        "encoder": [encoder.name, encoder.identity, run.precision] if encoder else None,
-        "features": encoder.features_hash if encoder and method.wide else None,
+        "inputs": {"names": method.names, "images": method.images, "wide": method.intermediate},
+        "encoder": [backbone_spec.name, backbone_spec.identity, run.precision]
+        if backbone_spec
+        else None,
+        "features": backbone_spec.features_hash if backbone_spec and method.intermediate else None,
         "data": serialize_dataset_spec(run.data),
         "seed": run.seed,
     }
@@ -139,7 +141,7 @@ def parse_record(path: Path) -> Record:
         result=contents["result"],
         phases=contents["phases"],
         classes=contents["classes"],
-        metadata=DatasetMetadata(**contents["data"]),
+        metadata=DatasetMetadata.deserialize(contents["data"]),
         run_settings=contents["settings"],
         device=contents["device"],
         backbone_device=contents["backbone_device"],
@@ -175,7 +177,7 @@ def find_unverified_records(plan: Plan, loader: Loader) -> dict[Run, Record]:
         for path in list_candidate_paths(plan.options.results, run):
             record = read_record(path) if is_dataset_absent(run.data, loader) else None
             if record and has_matching_phases(run, record):
-                priority = (record.metadata.whole, path.stat().st_mtime)
+                priority = (record.metadata.is_full_size, path.stat().st_mtime)
                 matches.append((priority, run, record))
 
     records_by_run = {}

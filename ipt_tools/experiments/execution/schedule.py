@@ -39,8 +39,8 @@ class Schedule:
     """The selected runs that have no record yet."""
 
     states: dict[Run, RunState]  # First those that could start, in their execution order.
-    costs: dict[Run, Cost]  # Of those that could start.
-    batches: list[Batch]  # Of those that will.
+    costs: dict[Run, Cost]  # The cost of each run that could start.
+    batches: list[Batch]  # They hold the runs that will start.
 
     @property
     def ready(self) -> list[Run]:
@@ -95,7 +95,7 @@ def check_and_estimate(run: Run, loader: Loader) -> Cost:
     else:
         has_names = dataset.text or dataset.names
         require(has_names or not run.method.names, "this method needs class names: add `text`")
-        require(run.encoder or not run.method.images, "this method needs images")
+        require(run.backbone_spec or not run.method.images, "this method needs images")
         classes = loader.list_classes(run.data)
         train_count = len(dataset.train.labels)
         test_count = len(dataset.test.labels)

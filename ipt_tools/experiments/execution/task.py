@@ -19,8 +19,8 @@ from tqdm import tqdm
 
 import ipt
 from ipt_tools.acceleration.cuda_backbone import accelerate_backbone
+from ipt_tools.experiments.data.backbones import load_backbone
 from ipt_tools.experiments.data.cache import read_if_valid
-from ipt_tools.experiments.data.encoders import load_backbone
 from ipt_tools.experiments.execution.inputs import DatasetMetadata, Inputs
 from ipt_tools.experiments.execution.records import serialize_run_settings, write_record
 from ipt_tools.experiments.runs import Run
@@ -118,12 +118,12 @@ def build_record(
         "result": asdict(result),
         "phases": task.phases,
         "classes": task.classes,
-        "data": asdict(task.metadata),
+        "data": task.metadata.serialize(),
         "settings": serialize_run_settings(run),
         "seconds": round(seconds, 1),
         "device": describe_device(get_learner_device(run)),
-        "backbone_device": describe_device(run.encoder.device) if run.encoder else None,
-        "precision": str(run.encoder.precision) if run.encoder else None,
+        "backbone_device": describe_device(run.backbone_spec.device) if run.backbone_spec else None,
+        "precision": str(run.backbone_spec.precision) if run.backbone_spec else None,
         "versions": read_library_versions(),
         "last_phase_losses": model.losses if has_losses else None,
     }
@@ -132,16 +132,16 @@ def build_record(
 @contextmanager
 def acquire_resources(run: Run) -> Iterator[ipt.Backbone | None]:
     """Yield the backbone of a `run` on images. For a run on embeddings, limit it to one thread."""
-    if not run.method.images or run.encoder is None:
+    if not run.method.images or run.backbone_spec is None:
         # Sums round differently on other thread counts, and results must not depend on that.
         with ipt.limit_threads(1), threadpool_limits(1):
             yield None
-    elif run.encoder.accelerate and run.method.is_built_in:
+    elif run.backbone_spec.accelerate and run.method.is_built_in:
         # Never for a custom learner: it may modify its backbone, which a graph would not follow.
-        with accelerate_backbone(load_backbone(run.encoder)) as backbone:
+        with accelerate_backbone(load_backbone(run.backbone_spec)) as backbone:
             yield backbone
     else:
-        yield load_backbone(run.encoder)
+        yield load_backbone(run.backbone_spec)
 
 
 @contextmanager
@@ -190,7 +190,7 @@ def make_learner(task: Task, backbone: ipt.Backbone | None, bar: Any) -> Any:
     kwargs: dict[str, Any] = {}
     if backbone is not None:
         kwargs["backbone"] = backbone
-    if method.wide and task.run.encoder:
+    if method.intermediate and task.run.backbone_spec:
         kwargs["inner"] = task.inputs.intermediate_dim
     factory: Any = method.make
     if method.config or (isinstance(factory, type) and issubclass(factory, ipt.IPT | Learner)):
@@ -204,4 +204,6 @@ def make_learner(task: Task, backbone: ipt.Backbone | None, bar: Any) -> Any:
 
 def get_learner_device(run: Run) -> torch.device:
     """Return the device on which `run` trains: the backbone's for images, else the CPU."""
-    return run.encoder.device if run.encoder and run.method.images else torch.device("cpu")
+    return (
+        run.backbone_spec.device if run.backbone_spec and run.method.images else torch.device("cpu")
+    )

@@ -36,8 +36,8 @@ def list_notes(report: Report) -> list[str]:
         for record in report.get_records(row, column):
             if has_dimension_mismatch(row, record):
                 notes.append(
-                    f"Embeddings of dimension {record.metadata.width} are not {row.backbone}'s, "
-                    "so their rows are not compared with the paper."
+                    f"Embeddings of dimension {record.metadata.embedding_dim} are not "
+                    f"{row.backbone}'s, so their rows are not compared with the paper."
                 )
 
     shown_records = report.shown_records.values()
@@ -54,12 +54,12 @@ def list_notes(report: Report) -> list[str]:
 
 def list_dataset_notes(dataset: str, title: str, metadata: DatasetMetadata) -> list[str]:
     """Return a sentence for each irregularity in the `metadata` of `dataset`, named as `title`."""
-    samples = "images" if metadata.width is None else "embeddings"
+    samples = "images" if metadata.embedding_dim is None else "embeddings"
     notes = []
-    if not metadata.whole:
+    if not metadata.is_full_size:
         notes.append(
-            f"Scaled down: {title} has {metadata.classes} classes, "
-            f"{metadata.train} training and {metadata.test} test images."
+            f"Scaled down: {title} has {metadata.class_count} classes, "
+            f"{metadata.train_count} training and {metadata.test_count} test images."
         )
     if metadata.held_out:
         notes.append(f"{title} is tested on held-out training {samples}: {metadata.held_out}.")
@@ -68,7 +68,7 @@ def list_dataset_notes(dataset: str, title: str, metadata: DatasetMetadata) -> l
     if metadata.untested:
         notes.append(f"{title}, learned classes without test {samples}: {metadata.untested}.")
     if metadata.test_in_train:
-        counts = f"{metadata.test_in_train} of {metadata.test}"
+        counts = f"{metadata.test_in_train} of {metadata.test_count}"
         notes.append(f"{title}, test {samples} that are also training {samples}: {counts}.")
     if metadata.in_two_classes and dataset == CUSTOM_DATASET:
         notes.append(f"{title}, {samples} that are in two classes: {metadata.in_two_classes}.")

@@ -59,7 +59,7 @@ def format_phases_csv(report: Report) -> str:
 def get_cell_coordinates(report: Report, row: Row, column: Column) -> list[str]:
     """Return the values of `COORDINATES_HEADER`. An embeddings file replaces the backbone."""
     run = report.get_runs(row, column)[0]
-    source = row.backbone if run.encoder else str(run.data.path)
+    source = row.backbone if run.backbone_spec else str(run.data.path)
     return [row.method.title, source, column.dataset, column.setting]
 
 

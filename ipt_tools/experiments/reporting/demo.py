@@ -42,7 +42,7 @@ def format_demo_output(report: Report, figure_path: Path) -> str:
     paragraphs = [
         fill(INTRODUCTION, LINE_LENGTH),
         "\n".join([*list_heading_lines(report), format_table(grid)]),
-        fill(summarize_results(final_accuracies, metadata.test), LINE_LENGTH),
+        fill(summarize_results(final_accuracies, metadata.test_count), LINE_LENGTH),
         f"Figure: {figure_path}\n{NEXT_STEPS}",
     ]
     return "\n\n".join(paragraphs)
@@ -51,7 +51,7 @@ def format_demo_output(report: Report, figure_path: Path) -> str:
 def list_heading_lines(report: Report) -> list[str]:
     """Return the heading of the demo's table and figure, and the notes on the flags of `report`."""
     _, metadata = report.dataset_metadata[0]
-    size = f"{metadata.train} training and {metadata.test} test images"
+    size = f"{metadata.train_count} training and {metadata.test_count} test images"
     return [
         f"Accuracy on the digits seen so far, % ({size})",
         *list_flag_notes(report.plan.options),

@@ -41,7 +41,7 @@ class Projection:
 
 def check_single_setting(plan: Plan) -> None:
     """Raise ValueError unless all runs of `plan` can share one projection of the test images."""
-    combinations = {(run.column, run.order, run.encoder, run.data) for run in plan.runs}
+    combinations = {(run.column, run.order, run.backbone_spec, run.data) for run in plan.runs}
     if len(combinations) > 1:
         raise ValueError(
             "--figure 1 expects one dataset, protocol, backbone and class order, "

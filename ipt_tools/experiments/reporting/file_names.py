@@ -13,7 +13,7 @@ DIGEST_LENGTH = 6
 
 def build_report_stem(report: Report) -> str:
     """Return the name of the files of `report`, without a suffix."""
-    is_full_size = all(metadata.whole for _, metadata in report.dataset_metadata)
+    is_full_size = all(metadata.is_full_size for _, metadata in report.dataset_metadata)
     return build_file_stem(report.plan, is_full_size)
 
 

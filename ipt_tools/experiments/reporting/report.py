@@ -117,7 +117,7 @@ class Report:
         if self.plan.options.format_flags(NONSTANDARD_FLAGS):
             return False
         for dataset, metadata in self.dataset_metadata:
-            if dataset == column.dataset and (metadata.caveat or not metadata.whole):
+            if dataset == column.dataset and (metadata.caveat or not metadata.is_full_size):
                 return False
         return not any(has_dimension_mismatch(row, r) for r in self.get_records(row, column))
 
@@ -155,7 +155,7 @@ class Report:
         sources = []
         for column in self.columns:
             for run in self.get_runs(row, column):
-                if row.backbone and run.data.path and not run.encoder:
+                if row.backbone and run.data.path and not run.backbone_spec:
                     sources.append(self.format_embeddings_path(run.data.path))
                 else:
                     sources.append(row.backbone)
@@ -176,7 +176,7 @@ class Report:
 
 def has_dimension_mismatch(row: Row, record: Record) -> bool:
     """Return whether `record` is of embeddings that the backbone of `row` cannot produce."""
-    dimension = record.metadata.width
+    dimension = record.metadata.embedding_dim
     return dimension is not None and dimension != paper.EMBEDDING_DIMS.get(row.backbone, dimension)
 
 

@@ -22,8 +22,8 @@ FLOPS_PER_WEIGHT = 2  # One multiplication and one addition, for each token.
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """A backbone that has not been loaded."""
+class BackboneSpec:
+    """The arguments of a `FastBackbone`, and what is known of it before it is loaded."""
 
     name: str
     weights: str
@@ -42,21 +42,21 @@ class Encoder:
         return cache_root / f"{self.identity}-{precision}" / dataset_name
 
 
-def describe_encoder(
+def make_backbone_spec(
     name: str,
     weights: str,
     quick_gelu: bool | None,
     device: torch.device,
     precision: str | None,
     accelerate: bool = False,
-) -> Encoder:
-    """Return the `Encoder` for these arguments of `ipt.Backbone`. `precision` names a dtype."""
+) -> BackboneSpec:
+    """Specify a backbone by the arguments of `ipt.Backbone`. `precision` names a dtype."""
     with explain_load_errors(name, weights):
         kwargs = ipt.resolve_clip_kwargs(name, weights, quick_gelu)
     architecture = open_clip.get_model_config(kwargs["model_name"])
     if os.path.isabs(kwargs["pretrained"] or ""):  # A file is identified by content, not by path.
         kwargs["pretrained"] = hash_file(weights)
-    return Encoder(
+    return BackboneSpec(
         name=name,
         weights=weights,
         quick_gelu=quick_gelu,
@@ -80,12 +80,12 @@ def estimate_vit_flops(vision_config: dict[str, Any]) -> float:
 
 
 @lru_cache(maxsize=1)  # One backbone stays in memory.
-def load_backbone(encoder: Encoder) -> FastBackbone:
-    """Return the backbone that `encoder` specifies."""
+def load_backbone(backbone_spec: BackboneSpec) -> FastBackbone:
+    """Return the backbone that `backbone_spec` specifies."""
     return FastBackbone(
-        encoder.name,
-        encoder.weights,
-        quick_gelu=encoder.quick_gelu,
-        device=encoder.device,
-        precision=encoder.precision,
+        backbone_spec.name,
+        backbone_spec.weights,
+        quick_gelu=backbone_spec.quick_gelu,
+        device=backbone_spec.device,
+        precision=backbone_spec.precision,
     )

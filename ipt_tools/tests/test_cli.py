@@ -286,7 +286,7 @@ def test_predict_reports_gpu_out_of_memory_in_one_line(run_cli, model_path, monk
     def raise_out_of_memory(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(FastBackbone, "features", raise_out_of_memory)
+    monkeypatch.setattr(FastBackbone, "batches", raise_out_of_memory)
     status, _, err = run_cli("predict", model_path, TRAIN)
     assert status == 2
     assert err.count("\n") == 1

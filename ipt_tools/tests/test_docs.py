@@ -13,7 +13,7 @@ import torch
 
 import ipt
 from ipt_tools.tests.helpers import ROOT
-from test_ipt import FAST_CONFIG, assert_identical, make_images
+from test_ipt import FAST_CONFIG, assert_identical, make_embeddings, make_images
 
 PAGE_PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES_BY_PAGE = {

@@ -271,7 +271,7 @@ def test_record_depends_on_seed_images_precision_and_weights(run_experiment, tmp
     loaded_paths = []
     load_image = ipt.load_image
     monkeypatch.setattr(
-        ipt, "load_image", lambda path: loaded_paths.append(path) or load_image(path)
+        ipt, "load_image", lambda path, *rest: loaded_paths.append(path) or load_image(path, *rest)
     )
     root = tmp_path / "data"
     write_dataset(root / "cifar100", "abcd")

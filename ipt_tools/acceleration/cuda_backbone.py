@@ -56,13 +56,13 @@ class CudaBackbone(FastBackbone):
     def capture_function(
         self, function: Callable[..., Tensor], batch_size: int
     ) -> Callable[..., Tensor]:
-        """Return a faster `function` of batches of up to `batch_size`, which runs this backbone."""
+        """Speed up `function`, which runs this backbone on batches of up to `batch_size`."""
         if self.vit is None or not can_compile(self.device):
             return function
         return GraphedFunction(function, self.vit, batch_size)
 
     def capture_network(self, network: Network, batch_size: int) -> Callable[[Tensor], Tensor]:
-        """Return a faster forward pass of `network`, valid until its parameters are replaced."""
+        """Speed up the forward pass of `network`, until its parameters are replaced."""
         if not can_compile(self.device):
             return network
         parameters = dict(network.named_parameters())
@@ -74,7 +74,7 @@ class CudaBackbone(FastBackbone):
 
     @override
     def features(self, pixels: Tensor, prompts: Tensor | None = None, offset: float = 0) -> Tensor:
-        """Return the embeddings (B, D) of `pixels`, from a graph if `prompts` are in training."""
+        """Replay a graph if `prompts` are in training, and otherwise run eagerly."""
         if prompts is None or not prompts.requires_grad:
             return super().features(pixels, prompts, offset)
         key = (prompts.shape[1:], offset)
@@ -109,7 +109,7 @@ class CudaBackbone(FastBackbone):
         return self.pool.map(preprocess, tasks, buffersize=PREFETCH_IMAGES // IMAGES_PER_TASK)
 
     def _are_small_squares(self, sources: Sequence[Any]) -> bool:
-        """Return whether `sources` are all in memory, square, small and of one size."""
+        """Whether `sources` are all in memory, square, small and of one size."""
         sizes = {get_size_in_memory(source) for source in sources}
         if len(sizes) != 1 or None in sizes or "bicubic" not in self.identity["pixels"]:
             return False
@@ -119,7 +119,7 @@ class CudaBackbone(FastBackbone):
         return bool(are_both_square and width <= SMALL_FRACTION * input_width)
 
     def _enlarge_on_device(self, sources: Sequence[Any]) -> Tensor:
-        """Return the encoder's input for `sources`, which `_are_small_squares` has accepted."""
+        """Crop, resize and normalize `sources`, which `_are_small_squares` has accepted."""
         images = []
         boxes = []
         for source in sources:
@@ -142,7 +142,7 @@ class CudaBackbone(FastBackbone):
 
 
 def get_size_in_memory(source: Any) -> Any:
-    """Return the width and height of a PIL image, an exemplar or a crop's source, else None."""
+    """The width and height of a PIL image, an exemplar or a crop's source, else None."""
     if isinstance(source, RandomCrop):
         return get_size_in_memory(source.source)
     if isinstance(source, np.ndarray):

@@ -57,7 +57,6 @@ class GraphedFunction:
         self.awaits_backward = False
 
     def __call__(self, *batches: Tensor) -> Tensor:
-        """Return `function(*batches, *parameters)`."""
         sample_count = len(batches[0])
         # A replay would overwrite the activations that a pending backward pass needs.
         if self.awaits_backward or sample_count > self.batch_size:
@@ -76,7 +75,7 @@ class GraphedFunction:
         self.awaits_backward = False
 
     def _capture(self, batches: Sequence[Tensor]) -> Any:
-        """Return a callable that replays `function` on inputs shaped like `batches`."""
+        """Record `function` on inputs shaped like `batches`, as a callable that replays it."""
         buffers = [batch.detach().clone().requires_grad_(batch.requires_grad) for batch in batches]
         # Aliases share the parameters' memory, but keep their gradients off the capture's stream.
         aliases = [nn.Parameter(p.detach(), p.requires_grad) for p in self.parameters]
@@ -93,7 +92,7 @@ class GraphedFunction:
 
 
 def pad_batch(batch: Tensor, batch_size: int) -> Tensor:
-    """Return `batch`, followed by as many all-zero samples as make it `batch_size` long."""
+    """Append all-zero samples to `batch`, up to `batch_size`."""
     if len(batch) == batch_size:
         return batch
     return torch.cat([batch, batch.new_zeros(batch_size - len(batch), *batch.shape[1:])])
@@ -116,7 +115,7 @@ def compile_blocks(vit: Any) -> Iterator[None]:
 
 @cache
 def can_compile(device: torch.device) -> bool:
-    """Return whether `torch.compile` works on `device`. If it does not, print why, once."""
+    """Whether `torch.compile` works on `device`. If it does not, print why, once."""
     try:
         torch.compile(lambda x: x + 1)(torch.ones(2, device=device))
     except Exception as error:  # The compiler, Triton and the GPU each have their own errors.

@@ -11,7 +11,7 @@ CUBIC_COEFFICIENT = -0.5  # Pillow's `a`. torch's `interpolate` uses -0.75 witho
 
 
 def enlarge_crops(images: Tensor, boxes: Tensor, side: int) -> Tensor:
-    """Return the crops (B, 3, side, side) of `images` (B, 3, height, width), in levels 0 to 255.
+    """Crop `images` (B, 3, height, width) and resize them to `side`, in levels of 0 to 255.
 
     Each row of `boxes` (B, 4) is left, top, right, bottom, and spans at most `side` pixels. A box
     whose left exceeds its right is flipped horizontally.
@@ -27,7 +27,7 @@ def enlarge_crops(images: Tensor, boxes: Tensor, side: int) -> Tensor:
 def compute_bicubic_weights(
     start: Tensor, stop: Tensor, input_size: int, output_size: int
 ) -> Tensor:
-    """Return the matrices (B, 1, output_size, input_size) that resample `start` to `stop` (B,)."""
+    """The matrices (B, 1, output_size, input_size) that resample `start` to `stop` (B,)."""
     input_centers = torch.arange(input_size, device=start.device) + 0.5
     fractions = (torch.arange(output_size, device=start.device) + 0.5) / output_size
     output_centers = torch.lerp(start[:, None], stop[:, None], fractions)  # (B, output_size)

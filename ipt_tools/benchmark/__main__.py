@@ -27,7 +27,6 @@ BENCHMARKS = {
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """Return a parser with one subcommand for each of `BENCHMARKS`."""
     parser = argparse.ArgumentParser(
         prog="python -m ipt_tools.benchmark", description="Measure speed and memory."
     )

@@ -49,7 +49,7 @@ with torch.no_grad(), torch.autocast({device!r}, torch.bfloat16, {autocast}):
 
 
 def list_image_paths(options: Namespace) -> list[Path]:
-    """Return the first `options.images` images under `options.directory`."""
+    """List the first `options.images` images under `options.directory`."""
     paths = list(islice(find_images(options.directory), options.images))
     if not paths:
         raise SystemExit(f"{options.directory} contains no image")
@@ -74,10 +74,10 @@ def benchmark_loading(options: Namespace) -> Table:
     implementations["ours"] = lambda: consume_batches(backbone.batches(paths))
 
     times = {name: seconds for name, (seconds, _) in time_best_rounds(implementations).items()}
-    baseline_seconds = min(seconds for name, seconds in times.items() if name != "ours")
+    reference_seconds = min(seconds for name, seconds in times.items() if name != "ours")
     table = [["Loader", "Images/s", "Ratio to the faster DataLoader"]]
     for name, seconds in times.items():
-        table.append([name, f"{len(paths) / seconds:.0f}", f"{baseline_seconds / seconds:.2f}"])
+        table.append([name, f"{len(paths) / seconds:.0f}", f"{reference_seconds / seconds:.2f}"])
     return table
 
 
@@ -108,7 +108,7 @@ def benchmark_encoding(options: Namespace) -> Table:
 def make_open_clip_encoders(
     images: list[Any], our_batch_size: int, options: Namespace
 ) -> dict[str, Callable[[], Tensor]]:
-    """Return functions that encode `images` with open_clip. The first is the baseline."""
+    """Build functions that encode `images` with open_clip. The first is the reference."""
     device = options.device
     model, transform = load_open_clip(options)
     worker_count = 0 if device.type == "cpu" else REFERENCE_WORKER_COUNT
@@ -153,18 +153,18 @@ def benchmark_names(options: Namespace) -> Table:
 
 
 def tabulate_encoders(best_rounds: Mapping[str, tuple[float, Tensor]], unit: str) -> Table:
-    """Return each encoder's rate, and its speed and its embeddings relative to the first one."""
-    baseline_seconds, baseline_embeddings = next(iter(best_rounds.values()))
+    """List each encoder's rate, and its speed and its embeddings relative to the first one."""
+    reference_seconds, reference_embeddings = next(iter(best_rounds.values()))
     table = [["Encoder", unit, "Ratio to the first", "Minimum cosine"]]
     for name, (seconds, embeddings) in best_rounds.items():
         rate = len(embeddings) / seconds
-        cosine = F.cosine_similarity(embeddings, baseline_embeddings).min()
-        table.append([name, f"{rate:.1f}", f"{baseline_seconds / seconds:.2f}", f"{cosine:.5f}"])
+        cosine = F.cosine_similarity(embeddings, reference_embeddings).min()
+        table.append([name, f"{rate:.1f}", f"{reference_seconds / seconds:.2f}", f"{cosine:.5f}"])
     return table
 
 
 def time_python(*arguments: Any, round_count: int = 1) -> float:
-    """Return the least seconds that a new Python process takes with `arguments`."""
+    """The least seconds that a new Python process takes with `arguments`."""
     command = [sys.executable, *map(str, arguments)]
     run_command = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
     return min(time_call(run_command)[0] for _ in range(round_count))
@@ -191,9 +191,9 @@ def benchmark_command(options: Namespace) -> Table:
         backbone_flags.append("--quick-gelu")
     table = [[f"ipt, {len(paths)} images", "Seconds", "Ratio to the script's seconds"]]
 
-    def add_row(name: str, arguments: list[Any], baseline: float, round_count: int = 1) -> None:
+    def add_row(name: str, arguments: list[Any], reference: float, round_count: int = 1) -> None:
         seconds = time_python("-m", "ipt_tools.cli", *arguments, round_count=round_count)
-        table.append([name, f"{seconds:.2f}", f"{seconds / baseline:.2f}"])
+        table.append([name, f"{seconds:.2f}", f"{seconds / reference:.2f}"])
 
     all_images = [model_path, directory, *device_flags]
     one_image = [model_path, paths[0], *device_flags]

@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing, model loading and the baseline's DataLoader."""
+"""What the benchmarks share: timing, model loading and the reference's DataLoader."""
 
 import time
 from argparse import Namespace
@@ -26,14 +26,14 @@ REFERENCE_WORKER_COUNT = min(count_cores(), MAX_DECODING_PROCESSES)  # As many a
 
 
 def time_call(function: Callable[[], Any]) -> tuple[float, Any]:
-    """Return the seconds and the result of `function`, which must itself wait for a GPU."""
+    """Call `function`, for its seconds and its result. It must itself wait for a GPU."""
     start_time = time.perf_counter()
     result = function()
     return time.perf_counter() - start_time, result
 
 
 def time_best_rounds(functions: Mapping[str, Callable[[], Any]]) -> dict[str, tuple[float, Any]]:
-    """Return the seconds and the result of each function's fastest round.
+    """Time each of `functions`, and keep the seconds and the result of its fastest round.
 
     The functions take turns, so that noise affects all alike. The fastest round excludes the
     start-up of workers and compilation, on both sides.
@@ -48,21 +48,20 @@ def time_best_rounds(functions: Mapping[str, Callable[[], Any]]) -> dict[str, tu
 
 
 def load_backbone(options: Namespace) -> FastBackbone:
-    """Load the backbone that `options` name."""
     return FastBackbone(
         options.backbone, options.weights, quick_gelu=options.quick_gelu, device=options.device
     )
 
 
 def load_open_clip(options: Namespace) -> tuple[Any, Any]:
-    """Return open_clip's own model of the same weights, in float32, and its transform."""
+    """Load open_clip's own model of the same weights, in float32, and its transform."""
     kwargs = ipt.resolve_clip_kwargs(options.backbone, options.weights, options.quick_gelu)
     model, transform = open_clip.create_model_from_pretrained(**kwargs, device=options.device)
     return model.eval(), transform
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Return whether `device` has bfloat16 units. Without them, autocast is many times slower."""
+    """Whether `device` has bfloat16 units. Without them, autocast is many times slower."""
     return ipt.resolve_precision(None, device) == torch.bfloat16
 
 
@@ -73,7 +72,6 @@ def make_data_loader(
     device: torch.device,
     batch_size: int = REFERENCE_BATCH_SIZE,
 ) -> DataLoader[Any]:
-    """Return a DataLoader with persistent workers that applies `transform` to `images`."""
     return DataLoader(
         images,
         batch_size,
@@ -85,6 +83,5 @@ def make_data_loader(
 
 
 def transform_images(transform: Any, sources: Sequence[Path | Image.Image]) -> Tensor:
-    """Return `transform` of each of `sources`, stacked."""
     images = [Image.open(source) if isinstance(source, Path) else source for source in sources]
     return torch.stack([transform(image) for image in images])

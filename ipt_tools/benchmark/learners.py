@@ -35,7 +35,7 @@ SYNTHETIC_CENTER_STD = 0.2  # Around a common mean of 1, so the centers lie in a
 
 
 def make_color_split(images_per_class: int, rng: np.random.Generator) -> ipt.Split:
-    """Return noisy images of four classes: red, green, blue and black."""
+    """Generate noisy images of four classes: red, green, blue and black."""
     labels = np.repeat(range(4), images_per_class)
     colors = COLOR_LEVEL * np.eye(4, 3)
     noise = rng.integers(NOISE_LEVELS, size=(len(labels), COLOR_IMAGE_SIDE, COLOR_IMAGE_SIDE, 3))
@@ -44,7 +44,7 @@ def make_color_split(images_per_class: int, rng: np.random.Generator) -> ipt.Spl
 
 
 def list_learner_factories() -> dict[str, Callable[..., Any]]:
-    """Return each method's constructor, with one epoch of any training through the backbone."""
+    """Each method's constructor, with one epoch of any training through the backbone."""
     factories: dict[str, Callable[..., Any]] = {
         "IPT": ipt.IPT,
         "IPT+": IPTPlus,
@@ -80,7 +80,7 @@ def benchmark_methods(options: Namespace) -> Table:
 
 
 def compute_normalized_cosines(vectors: Tensor, prototypes: Tensor) -> Tensor:
-    """Return Eq. (3) as it is usually written, with both sides normalized first."""
+    """Eq. (3) as it is usually written, with both sides normalized first."""
     return F.normalize(vectors, dim=-1) @ F.normalize(prototypes, dim=-1).mT
 
 
@@ -138,13 +138,13 @@ def benchmark_scale(options: Namespace) -> Table:
 
 
 def read_peak_memory_bytes() -> int:
-    """Return this process's peak resident memory, which macOS reports in bytes and Linux in KiB."""
+    """This process's peak resident memory, which macOS reports in bytes and Linux in KiB."""
     unit_bytes = 1 if sys.platform == "darwin" else 1024
     return unit_bytes * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def make_synthetic_split(centers: Tensor, per_class: int, rng: torch.Generator) -> ipt.Split:
-    """Return `per_class` L2-normalized samples around each of `centers` (C, 1, D)."""
+    """Generate `per_class` L2-normalized samples around each of `centers` (C, 1, D)."""
     class_count, _, feature_dim = centers.shape
     x = torch.randn(class_count, per_class, feature_dim, generator=rng).add_(centers).flatten(0, 1)
     x.div_(x.norm(dim=1, keepdim=True))  # In place, so that no copy adds to the peak memory.

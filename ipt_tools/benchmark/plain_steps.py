@@ -1,4 +1,4 @@
-"""The training benchmark's baselines: steps of iCaRL and L2P, written plainly on open_clip.
+"""The training benchmark's references: steps of iCaRL and L2P, written plainly on open_clip.
 
 They use the same losses and inputs as ours, so L2P gets precomputed queries and no augmentation.
 They run eagerly, and run the whole last block.
@@ -34,7 +34,7 @@ class PlainICaRL:
 
     @staticmethod
     def make_transform(vit: Any, test_transform: Any) -> Any:
-        """Return torchvision's random resized crop and flip, then the end of `test_transform`."""
+        """Replace the resizing of `test_transform` by torchvision's random crop and flip."""
         bicubic = transforms.InterpolationMode.BICUBIC
         scale = (MIN_CROP_AREA, 1.0)
         crop = transforms.RandomResizedCrop(vit.image_size, scale, interpolation=bicubic)
@@ -70,7 +70,7 @@ class PlainL2P:
 
     @staticmethod
     def make_transform(vit: Any, test_transform: Any) -> Any:
-        """Return `test_transform`, since L2P trains without augmentation."""
+        """L2P trains without augmentation."""
         return test_transform
 
     def run_step(self, pixels: Tensor, y: Tensor, autocast: bool) -> None:
@@ -86,7 +86,7 @@ class PlainL2P:
         self.optimizer.zero_grad()
 
     def encode_with_prompts(self, pixels: Tensor, prompts: Tensor) -> Any:
-        """Return the embeddings (B, D) of `pixels`, with `prompts` appended to their tokens."""
+        """Embed `pixels` as (B, D), with `prompts` appended to their tokens."""
         vit = self.vit
         patches = vit.conv1(pixels).flatten(2).mT
         class_token = vit.class_embedding.expand(len(pixels), 1, -1)

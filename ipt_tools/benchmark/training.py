@@ -59,7 +59,7 @@ class StepTimer:
             self.timestamps.append(time.perf_counter())
 
     def take_rate(self) -> float:
-        """Return the images per second of the timed steps, and reset the timer."""
+        """Compute the images per second of the timed steps, and reset the timer."""
         start_time, end_time = self.timestamps
         self.timestamps = []
         self.call_count = 0
@@ -96,17 +96,17 @@ def benchmark_training(options: Namespace) -> Table:
 
 
 def format_rate_rows(rates: dict[str, float], peak_rate: float) -> Table:
-    """Return each of `rates` by name, with its ratio to the first and its % of `peak_rate`."""
-    baseline_rate = next(iter(rates.values()))
+    """List each of `rates` by name, with its ratio to the first and its % of `peak_rate`."""
+    reference_rate = next(iter(rates.values()))
     rows = []
     for name, rate in rates.items():
         utilization = 100 * rate / peak_rate
-        rows.append([name, f"{rate:.1f}", f"{rate / baseline_rate:.2f}", f"{utilization:.0f}"])
+        rows.append([name, f"{rate:.1f}", f"{rate / reference_rate:.2f}", f"{utilization:.0f}"])
     return rows
 
 
 def make_image_sources(image_count: int, directory: Path) -> dict[str, list[Any]]:
-    """Return crops of two photographs: CIFAR-sized in memory, and ImageNet-sized in `directory`."""
+    """Make crops of two photographs: CIFAR-sized in memory, and ImageNet-sized in `directory`."""
     photographs = [Image.fromarray(array) for array in load_sample_images().images]
     originals = list(islice(cycle(photographs), DISTINCT_IMAGE_COUNT))
     small_images = []
@@ -123,7 +123,7 @@ def make_image_sources(image_count: int, directory: Path) -> dict[str, list[Any]
 
 
 def measure_matrix_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Return the operations per second of large matrix products of `dtype` on `device`."""
+    """Measure the operations per second of large matrix products of `dtype` on `device`."""
     side = CPU_MATRIX_SIDE if device.type == "cpu" else GPU_MATRIX_SIDE
     matrix = torch.randn(side, side, device=device, dtype=dtype)
 
@@ -139,7 +139,7 @@ def measure_matrix_flops(device: torch.device, dtype: torch.dtype) -> float:
 def count_image_flops(
     plain: PlainICaRL | PlainL2P, image_size: Sequence[int], device: torch.device
 ) -> float:
-    """Return the operations per image in the matrix products of a step of `plain`."""
+    """Count the operations per image in the matrix products of a step of `plain`."""
     pixels = torch.randn(REFERENCE_BATCH_SIZE, 3, *image_size, device=device)
     y = torch.zeros(REFERENCE_BATCH_SIZE, dtype=torch.long, device=device)
     with FlopCounterMode(display=False) as counter:
@@ -163,12 +163,12 @@ def time_plain_steps(
 
 
 def make_labels(image_count: int, first_class: int) -> list[int]:
-    """Return `image_count` labels that cycle through one phase's classes."""
+    """Cycle through one phase's classes, for `image_count` labels."""
     return [first_class + index % CLASSES_PER_PHASE for index in range(image_count)]
 
 
 def time_our_icarl(backbone: ipt.Backbone, images: list[Any], timer: StepTimer) -> float:
-    """Return the images per second of `ICaRL` in its second phase, which has a teacher."""
+    """The images per second of `ICaRL` in its second phase, which has a teacher."""
 
     def record_progress(stage: str, done: int, total: int) -> None:
         if stage == "training":
@@ -182,7 +182,7 @@ def time_our_icarl(backbone: ipt.Backbone, images: list[Any], timer: StepTimer) 
 
 
 def time_our_l2p(backbone: ipt.Backbone, images: list[Any], timer: StepTimer) -> float:
-    """Return the images per second of stage 3 of `IPT`, which trains the prompts."""
+    """The images per second of stage 3 of `IPT`, which trains the prompts."""
     config = ipt.Config(prompts=True, prompt_epochs=1, epochs=0, examples_per_class=0)
     model = ipt.IPT(config, backbone)
     prompt_pool: Any = model.tuner

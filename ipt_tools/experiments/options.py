@@ -101,7 +101,7 @@ class Options:
     quick_gelu: bool | None
 
     def get_overrides_by_flag(self, method: Method) -> dict[str, dict[str, Any]]:
-        """Return the settings that each given flag, other than --seed, requests of `method`.
+        """The settings that each given flag, other than --seed, requests of `method`.
 
         A flag that does not apply to this kind of method maps to an empty dict.
         """
@@ -118,7 +118,7 @@ class Options:
         return overrides
 
     def format_flags(self, field_names: Iterable[str]) -> list[str]:
-        """Return the flags among `field_names` that were given, as on the command line."""
+        """Spell the flags among `field_names` that were given, as on the command line."""
         flags = []
         for name in field_names:
             flag = "--" + name.replace("_", "-")
@@ -143,7 +143,7 @@ class Options:
 def parse_options(
     arguments: Sequence[str] | None, usage: str, tables: Sequence[str], figures: Sequence[str]
 ) -> Options:
-    """Return the options that a command line specifies.
+    """Parse and validate a command line.
 
     Args:
         arguments: The command line, or None for `sys.argv`.
@@ -189,7 +189,7 @@ def check_flag_combinations(flags: argparse.Namespace) -> None:
 
 
 def build_mapping[Key, Value](flag: str, pairs: Iterable[tuple[Key, Value]]) -> dict[Key, Value]:
-    """Return the `pairs` of `flag` as a dict. Raise ValueError if a key has two values."""
+    """Collect the `pairs` of `flag` in a dict. Raise ValueError if a key has two values."""
     mapping: dict[Key, Value] = {}
     for key, value in pairs:
         previous = mapping.setdefault(key, value)
@@ -220,7 +220,6 @@ class StoreOnce(argparse.Action):
 def build_parser(
     usage: str, tables: Sequence[str], figures: Sequence[str]
 ) -> argparse.ArgumentParser:
-    """Return the parser of all flags. The parameters are those of `parse_options`."""
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=usage, formatter_class=formatter)
     parser.register("action", None, StoreOnce)  # The default action.
@@ -366,7 +365,7 @@ def add_execution_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_order(text: str) -> Order:
-    """Return the class order that `text` names, or that the file at the path `text` lists."""
+    """The class order that `text` names, or that the file at the path `text` lists."""
     if text in PODNET:
         return text
     if match := re.fullmatch(r"seed(\d{1,9})", text):
@@ -381,7 +380,7 @@ def parse_order(text: str) -> Order:
 
 
 def parse_job_shard(text: str) -> tuple[int, int]:
-    """Return the job number and the job count of a `text` such as "2/4"."""
+    """Parse the job number and the job count from a `text` such as "2/4"."""
     match = re.fullmatch(r"(\d+)/(\d+)", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise argparse.ArgumentTypeError(f"expected I/N with 1 <= I <= N, got {text!r}")
@@ -389,7 +388,7 @@ def parse_job_shard(text: str) -> tuple[int, int]:
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
-    """Return the name and value of `text`, "NAME=VALUE". VALUE is a Python literal or a string."""
+    """Split `text`, "NAME=VALUE", where VALUE is a Python literal or a string."""
     name, separator, value = text.partition("=")
     if not separator:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")

@@ -37,7 +37,7 @@ class BackboneSpec:
     features_hash: str  # Of plus/features.py, which determines the intermediate-layer features.
 
     def get_cache_directory(self, cache_root: Path, dataset_name: str) -> Path:
-        """Return the directory under `cache_root` for this encoder's embeddings of a dataset."""
+        """The directory under `cache_root` for this backbone's embeddings of a dataset."""
         precision = str(self.precision).removeprefix("torch.")
         return cache_root / f"{self.identity}-{precision}" / dataset_name
 
@@ -71,7 +71,7 @@ def make_backbone_spec(
 
 
 def estimate_vit_flops(vision_config: dict[str, Any]) -> float:
-    """Return the operations per image. A size that `vision_config` lacks is that of ViT-B/16."""
+    """The operations per image. A size that `vision_config` lacks is that of ViT-B/16."""
     given_sizes = {name: value for name, value in vision_config.items() if isinstance(value, int)}
     sizes = DEFAULT_VIT_SIZES | given_sizes
     token_count = (sizes["image_size"] / sizes["patch_size"]) ** 2 + 1
@@ -81,7 +81,6 @@ def estimate_vit_flops(vision_config: dict[str, Any]) -> float:
 
 @lru_cache(maxsize=1)  # One backbone stays in memory.
 def load_backbone(backbone_spec: BackboneSpec) -> FastBackbone:
-    """Return the backbone that `backbone_spec` specifies."""
     return FastBackbone(
         backbone_spec.name,
         backbone_spec.weights,

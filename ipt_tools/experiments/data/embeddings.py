@@ -119,7 +119,7 @@ def check_embedding(backbone: ipt.Backbone, pixels: Tensor, features: Tensor) ->
 
 
 def embed_texts(backbone_spec: BackboneSpec, texts: Sequence[str], directory: Path) -> Array:
-    """Return the embeddings (N, D) of `texts`, through the cache in `directory`."""
+    """Embed `texts` as (N, D), through the cache in `directory`."""
     cache = ShardCache(directory)
     keys = [hash_value(text) for text in texts]
     pairs = zip(keys, texts, strict=True)

@@ -58,11 +58,11 @@ class Cost:
     input_bytes: int = 0  # Of the embeddings that it reads.
 
     def estimate_seconds(self, device_type: str) -> float:
-        """Return the run's seconds, without the shared encoding."""
+        """The run's seconds, without the shared encoding."""
         return self.learner_seconds + self.forward_passes * self.estimate_pass_seconds(device_type)
 
     def estimate_pass_seconds(self, device_type: str) -> float:
-        """Return the seconds of one image's forward pass."""
+        """The seconds of one image's forward pass."""
         backbone_spec = self.run.backbone_spec
         if backbone_spec is None:
             return 0
@@ -74,14 +74,14 @@ class Cost:
 
 
 def get_batch_key(run: Run) -> Hashable:
-    """Return a key that `run` shares with the runs that have the same inputs."""
+    """A key that `run` shares with the runs that have the same inputs."""
     return run.data, run.backbone_spec, run.method.images
 
 
 def estimate_cost(
     run: Run, phases: list[list[ipt.Label]], dataset_size: tuple[int, int, int], cache_root: Path
 ) -> Cost:
-    """Return the cost of `run`. `dataset_size` counts classes, training and test samples."""
+    """Estimate the work of `run`. `dataset_size` counts classes, training and test samples."""
     class_count, train_count, test_count = dataset_size
     phase_sizes = [len(phase) for phase in phases]
     train_per_class = train_count / class_count
@@ -107,7 +107,7 @@ def estimate_cost(
 
 
 def estimate_learner_seconds(run: Run, phase_sizes: Sequence[int], train_per_class: float) -> float:
-    """Return the seconds that `run` spends outside the backbone. `phase_sizes` count classes."""
+    """The seconds that `run` spends outside the backbone. `phase_sizes` count classes."""
     method = run.method
     class_count = sum(phase_sizes)
     if config := method.config:
@@ -126,7 +126,7 @@ def estimate_learner_seconds(run: Run, phase_sizes: Sequence[int], train_per_cla
 def count_prototype_steps(
     config: ipt.Config, phase_sizes: Sequence[int], train_per_class: float
 ) -> int:
-    """Return the steps of stage 2 over all phases, including the repeats of small ones (D13)."""
+    """Count the steps of stage 2 over all phases, including the repeats of small ones (D13)."""
     step_count = 0
     for t, new_count in enumerate(phase_sizes):
         sample_count = round(new_count * train_per_class)
@@ -138,7 +138,7 @@ def count_prototype_steps(
 def count_forward_passes(
     run: Run, phase_sizes: Sequence[int], train_per_class: float, test_per_class: float
 ) -> float:
-    """Return the backbone's work in `run`, in forward passes of one image."""
+    """The backbone's work in `run`, in forward passes of one image."""
     if not run.method.images:
         return 0
     config = run.method.config
@@ -157,7 +157,7 @@ def count_forward_passes(
 
 
 def count_workers(batch: Sequence[Cost], requested: int | None) -> int:
-    """Return how many runs of `batch` execute at once. Runs on images execute one at a time."""
+    """How many runs of `batch` execute at once. Runs on images execute one at a time."""
     if batch[0].run.method.images:
         return 1
     if requested:
@@ -173,7 +173,7 @@ def count_workers(batch: Sequence[Cost], requested: int | None) -> int:
 def estimate_encoding_seconds(
     costs: Iterable[Cost], device_type: str
 ) -> dict[tuple[str, str], float]:
-    """Return the seconds of the encoding that `costs` need, by dataset and backbone name."""
+    """The seconds of the encoding that `costs` need, by dataset and backbone name."""
     seconds_by_key: dict[tuple[str, str], float] = {}
     for cost in costs:
         if cost.uncached_images and cost.run.backbone_spec:
@@ -186,7 +186,7 @@ def estimate_encoding_seconds(
 def estimate_training_seconds(
     costs: Iterable[Cost], requested_workers: int | None, device_type: str
 ) -> float:
-    """Return the wall time of `costs`. Workers divide a batch, down to its longest run."""
+    """The wall time of `costs`. Workers divide a batch, down to its longest run."""
     batches = defaultdict(list)
     for cost in costs:
         batches[get_batch_key(cost.run)].append(cost)
@@ -200,6 +200,5 @@ def estimate_training_seconds(
 def estimate_wall_seconds(
     costs: Sequence[Cost], requested_workers: int | None, device_type: str
 ) -> float:
-    """Return the wall time of the encoding and the training of `costs`."""
     encoding_seconds = sum(estimate_encoding_seconds(costs, device_type).values())
     return encoding_seconds + estimate_training_seconds(costs, requested_workers, device_type)

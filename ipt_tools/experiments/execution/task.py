@@ -74,7 +74,7 @@ def execute_task(task: Task) -> None:
 def evaluate_with_checkpoints(
     model: Any, task: Task, bar: Any
 ) -> tuple[list[ipt.PhaseRecord], float]:
-    """Return the record of each phase of `task`, and the seconds that all its attempts took."""
+    """Run the remaining phases of `task`. Give all phases' records, and all attempts' seconds."""
     records: list[ipt.PhaseRecord] = []
     start_time = time.monotonic()
     if checkpoint := read_if_valid(task.checkpoint_path, ipt.read_model_file):
@@ -109,7 +109,6 @@ def evaluate_with_checkpoints(
 def build_record(
     task: Task, model: Any, phase_records: list[ipt.PhaseRecord], seconds: float
 ) -> dict[str, Any]:
-    """Return the contents of the record of `task`, whose trained learner is `model`."""
     run = task.run
     result = ipt.compute_metrics(phase_records, getattr(model, "nbytes", None))
     has_losses = run.method.config or isinstance(model, ipt.IPT)
@@ -162,7 +161,7 @@ def seed_generators(seed: int, phase_index: int) -> None:
 
 
 def should_save(run: Run, model: Any, unsaved_seconds: float) -> bool:
-    """Return whether to checkpoint `model` now.
+    """Whether to checkpoint `model` now.
 
     On embeddings only built-in learners are saved, since another's `state_dict` may be partial.
     """
@@ -172,7 +171,6 @@ def should_save(run: Run, model: Any, unsaved_seconds: float) -> bool:
 
 
 def read_library_versions() -> dict[str, str]:
-    """Return the versions of Python and of `LIBRARIES`."""
     versions = {"python": platform.python_version()}
     for name in LIBRARIES:
         with suppress(PackageNotFoundError):  # A fork, such as Pillow-SIMD, has another name.
@@ -181,7 +179,7 @@ def read_library_versions() -> dict[str, str]:
 
 
 def make_learner(task: Task, backbone: ipt.Backbone | None, bar: Any) -> Any:
-    """Return a new learner for `task`, which reports its progress on `bar` if it can."""
+    """Construct the learner of `task`, which reports its progress on `bar` if it can."""
 
     def show_progress(stage: str, done: int, total: int) -> None:
         bar.set_postfix_str(f"{stage} {done}/{total}")
@@ -203,7 +201,7 @@ def make_learner(task: Task, backbone: ipt.Backbone | None, bar: Any) -> Any:
 
 
 def get_learner_device(run: Run) -> torch.device:
-    """Return the device on which `run` trains: the backbone's for images, else the CPU."""
+    """The device on which `run` trains: the backbone's for images, else the CPU."""
     return (
         run.backbone_spec.device if run.backbone_spec and run.method.images else torch.device("cpu")
     )

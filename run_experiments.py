@@ -265,13 +265,13 @@ DEMO = Table(
 
 
 def list_methods() -> list[Method]:
-    """Return the methods that --methods can add to a table."""
+    """The methods that --methods can add to a table."""
     frozen_backbone_methods = [BASELINE, IPT, JOINT, *FIXED, *CONTROLS]
     return [*frozen_backbone_methods, *PROMPT_METHODS, FINE_TUNING, *REHEARSAL_BASELINES]
 
 
 def select_table(options: Options, loader: Loader) -> Table:
-    """Return the table that `options` request. For --data, `loader` reads the dataset."""
+    """Select the table that `options` request, or else the demo. `loader` reads any --data."""
     if options.data:
         return make_custom_table(options, loader)
     table = DEMO
@@ -283,7 +283,7 @@ def select_table(options: Options, loader: Loader) -> Table:
 
 
 def make_custom_table(options: Options, loader: Loader) -> Table:
-    """Return the table of --data. Its default rows are the methods that read only embeddings."""
+    """Build the table of --data. Its default rows are the methods that read only embeddings."""
     dataset = loader.get_dataset(make_dataset_spec(CUSTOM_DATASET, options))
     class_count = len(dataset.classes)
     is_embeddings_file = dataset.names is None
@@ -335,8 +335,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def run_table(table: Table, options: Options, loader: Loader) -> int:
     """Plan the runs of `table`, execute those without a record, and report the results.
 
-    Returns:
-        The exit status: 1 if a run failed or could not start, and else 0.
+    The exit status is 1 if a run failed or could not start, except under --dry-run.
     """
     plan = make_plan(table, options)
     check_order_files(plan, loader)
@@ -377,8 +376,8 @@ def execute_schedule(schedule: Schedule, report: Report, loader: Loader) -> Repo
 def report_stored_results(report: Report, loader: Loader) -> int:
     """Write and print `report` without running anything.
 
-    Returns:
-        The exit status: 1 if no run has a record or `loader` cannot read a dataset, and else 0.
+    The exit status is 1 if no run has a record, or if `loader` cannot read the dataset of an
+    unfinished run. A published dataset that is only absent from this machine is no error.
     """
     states = {}
     for run in report.unfinished_runs:

@@ -19,7 +19,7 @@ PROMPT_SETTINGS = {
     "prompts_per_image",
     "key_weight",
 }
-# The fields that it reads only if it has example prototypes.
+# The fields of `Config` that IPT reads only if it has example prototypes.
 EXAMPLE_SETTINGS = {"example_start", "example_batch", "similarity", "repeat_small_phases"}
 
 
@@ -34,7 +34,7 @@ class Method:
         arguments: Keyword arguments of `make`: JSON values, or dataclasses of them.
         stores: A description of what the learner stores between phases.
         names: Whether `learn` gets `text`, the text embeddings of the class names.
-        images: Whether `make` gets `backbone`, and the learner images instead of embeddings.
+        images: Whether `make` gets `backbone`, and the learner reads images, not embeddings.
         joint: Whether it learns all classes in one phase.
         paper: The key of the paper's row to compare it with, if there is one.
         intermediate: Whether intermediate-layer features follow each embedding. `make` then
@@ -93,12 +93,12 @@ class Method:
         return values
 
     def filter_overrides(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the `overrides` of those settings that this method has and does not lock."""
+        """Keep the `overrides` of those settings that this method has and does not lock."""
         unlocked = self.settings.keys() - self.locked
         return {name: value for name, value in overrides.items() if name in unlocked}
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> Method:
-        """Return a copy with the `overrides` that `filter_overrides` accepts."""
+        """Copy the method, applying the `overrides` that `filter_overrides` keeps."""
         overrides = self.filter_overrides(overrides)
         arguments: dict[str, Any] = {}
         for name, value in self.arguments.items():
@@ -106,7 +106,7 @@ class Method:
                 fields = {key: overrides[key] for key in overrides if key in vars(value)}
                 try:
                     arguments[name] = replace(value, **fields)
-                except TypeError as error:  # It is a mistyped flag, not a bug.
+                except TypeError as error:  # A flag's value has the wrong type: a user error.
                     raise ValueError(str(error)) from error
             else:
                 arguments[name] = overrides.get(name, value)
@@ -121,7 +121,7 @@ def variant(
     module: ModuleType = ipt,
     **overrides: Any,
 ) -> Method:
-    """Return a variant of IPT. `key`, `title`, `paper` and `names` are the fields of `Method`.
+    """Define a variant of IPT. `key`, `title`, `paper` and `names` are the fields of `Method`.
 
     Args:
         module: The module that defines `IPT` and `Config`: `ipt`, or an edited copy of it.
@@ -147,12 +147,12 @@ def variant(
 
 
 def make_joint_method(method: Method, key: str, title: str, paper: str) -> Method:
-    """Return `method` trained on all classes at once, which the paper calls "Upper Bound"."""
+    """A copy of `method` that learns all classes at once: the paper's "Upper Bound"."""
     return replace(method, key=key, title=title, paper=paper, joint=True)
 
 
 def make_fine_tuning_method(title: str, has_exemplars: bool = True) -> Method:
-    """Return the method for `rivals.BASELINES[title]`. Its key is `title` in lowercase."""
+    """Wrap `rivals.BASELINES[title]` as a method, whose key is `title` in lowercase."""
     make = rivals.BASELINES[title]
     key = title.lower()
     stores = "a tuned backbone, exemplar images" if has_exemplars else "a tuned backbone"

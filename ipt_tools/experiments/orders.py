@@ -9,7 +9,7 @@ from ipt import Label, class_order, require
 from ipt_tools.image_directories import normalize_unicode
 
 MAX_LABELS_IN_ERROR = 5
-FIRST_SEED = 1993  # It gives the class order of iCaRL, UCIR and PyCIL.
+FIRST_SEED = 1993  # This seed gives the class order of iCaRL, UCIR and PyCIL.
 
 # The orders that PODNet published for CIFAR-100, which DyTox uses too.
 PODNET = {
@@ -39,7 +39,7 @@ class OrderFile:
     """A class order that was read from a file."""
 
     path: Path = field(compare=False)  # Two files with the same labels are one order.
-    labels: tuple[str, ...]  # As `normalize_label` returns them.
+    labels: tuple[str, ...]  # Each is normalized by `normalize_label`.
 
     def __str__(self) -> str:
         return str(self.path)
@@ -49,9 +49,9 @@ type Order = str | OrderFile  # A string is a key of `PODNET`, or "seed" and an 
 
 
 def resolve_order(dataset: str, order: Order) -> Order:
-    """Return `order`, with a PODNet order replaced by a seed unless `dataset` is CIFAR-100.
+    """Replace a PODNet `order`, which exists only for CIFAR-100, on any other `dataset`.
 
-    PODNet's orders exist only for CIFAR-100. Elsewhere the seeds 1993 to 1995 replace them.
+    The three orders become the seeds 1993 to 1995.
     """
     if isinstance(order, str) and order in PODNET and dataset != "cifar100":
         return f"seed{FIRST_SEED + list(PODNET).index(order)}"
@@ -61,15 +61,12 @@ def resolve_order(dataset: str, order: Order) -> Order:
 def sort_classes(
     classes: Collection[Label], order: Order, has_all_classes: bool = True
 ) -> list[Label]:
-    """Return `classes` in the learning order `order`.
+    """Sort `classes` into the class order `order`.
 
-    Args:
-        classes: The labels of a dataset.
-        order: The class order.
-        has_all_classes: False if `classes` is a subset, so a file may list more.
+    An order file may list other labels only if `has_all_classes` is false, as in a subsample.
 
     Raises:
-        ValueError: If `order` does not list exactly these classes.
+        ValueError: If `order` lacks one of `classes`, or a file lists a label that it may not.
     """
     if isinstance(order, OrderFile):
         return sort_classes_by_file(classes, order, is_subset=not has_all_classes)
@@ -84,7 +81,7 @@ def sort_classes(
 
 
 def read_order_file(path: Path) -> OrderFile:
-    """Return the order in `path`: one label per line, ignoring blank lines and outer whitespace."""
+    """Parse one label per line of `path`, ignoring blank lines and outer whitespace."""
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
@@ -98,7 +95,7 @@ def read_order_file(path: Path) -> OrderFile:
 def sort_classes_by_file(
     classes: Collection[Label], order_file: OrderFile, is_subset: bool
 ) -> list[Label]:
-    """Return `classes` in the order of `order_file`, which may list others if `is_subset`."""
+    """Sort `classes` as in `order_file`, which may list other labels if `is_subset`."""
     labels_by_text = {normalize_label(label): label for label in classes}
     unknown = [text for text in order_file.labels if text not in labels_by_text]
     if unknown and not is_subset:
@@ -113,12 +110,12 @@ def sort_classes_by_file(
 
 
 def normalize_label(label: Label) -> str:
-    """Return `label` as the text by which a line of an order file is matched."""
+    """The text by which `label` is matched with a line of an order file."""
     return normalize_unicode(str(label).strip())
 
 
 def format_labels(labels: Sequence[Label]) -> str:
-    """Return the first few `labels` and the count of the others, for an error message."""
+    """List the first few `labels` and count the others, for an error message."""
     text = ", ".join(map(repr, labels[:MAX_LABELS_IN_ERROR]))
     omitted_count = len(labels) - MAX_LABELS_IN_ERROR
     return f"{text} and {omitted_count} more" if omitted_count > 0 else text

@@ -26,7 +26,7 @@ class Plan:
     table: Table
     options: Options
     cells: dict[tuple[Row, Column], list[Run]]  # One run per class order.
-    is_default_selection: bool  # It has exactly the table's rows, columns and class orders.
+    is_default_selection: bool  # Whether the rows, columns and class orders are the table's own.
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -40,12 +40,12 @@ class Plan:
 
 
 def deduplicate[T](items: Iterable[T]) -> list[T]:
-    """Return `items` without duplicates, in the order of their first occurrence."""
+    """Keep the first occurrence of each of `items`, in order."""
     return list(dict.fromkeys(items))
 
 
 def make_plan(table: Table, options: Options) -> Plan:
-    """Return the plan for the cells of `table` that `options` select.
+    """Select the cells of `table` that `options` request, and specify their runs.
 
     Raises:
         ValueError: If a flag names an unknown method, changes no run, or conflicts with another.
@@ -77,7 +77,7 @@ def make_plan(table: Table, options: Options) -> Plan:
 
 
 def select_rows(table: Table, options: Options) -> list[Row]:
-    """Return the rows that --methods and --backbones select, even those that `table` lacks."""
+    """Select rows by --methods and --backbones, adding any that `table` lacks."""
     methods = find_methods(table, options.methods)
     if methods and options.backbones:
         return [Row(*pair) for pair in product(methods, options.backbones)]
@@ -92,7 +92,7 @@ def select_rows(table: Table, options: Options) -> list[Row]:
 
 
 def find_methods(table: Table, keys: Sequence[str]) -> list[Method]:
-    """Return the method of each of `keys`: that of a row of `table`, or else an extra one."""
+    """Look up each of `keys` in the rows of `table`, and then in its `extra_methods`."""
     for key, count in Counter(method.key for method in deduplicate(table.extra_methods)).items():
         require(count == 1, f"method keys must be unique, got {count} methods with the key {key!r}")
     methods_by_key = {method.key: method for method in table.extra_methods}
@@ -104,7 +104,7 @@ def find_methods(table: Table, keys: Sequence[str]) -> list[Method]:
 
 
 def select_columns(table: Table, options: Options) -> list[Column]:
-    """Return the selected columns. A dataset that `table` lacks copies those of its first one."""
+    """Select columns by `options`. A dataset that `table` lacks copies its first dataset's."""
     table_datasets = deduplicate(column.dataset for column in table.columns)
     columns = []
     for dataset in options.datasets or table_datasets:
@@ -116,7 +116,7 @@ def select_columns(table: Table, options: Options) -> list[Column]:
 
 
 def select_protocols(columns: list[Column], options: Options) -> list[Column]:
-    """Return one dataset's `columns`, with --protocol, --phases and --increment applied."""
+    """Apply --protocol, --phases and --increment to the `columns` of one dataset."""
     if options.increment:
         increments = IncrementProtocol(options.base or 0, options.increment)
         return [replace(column, protocol=increments) for column in columns]
@@ -133,7 +133,7 @@ def select_protocols(columns: list[Column], options: Options) -> list[Column]:
 
 
 def limit_phase_count(column: Column, max_phases: int | None) -> Column:
-    """Return `column` with at most `max_phases` phases, if its protocol is PHI or PNI."""
+    """Cap the phase count of `column` at `max_phases`, if its protocol is PHI or PNI."""
     protocol = column.protocol
     if max_phases and isinstance(protocol, PaperProtocol) and protocol.phase_count > max_phases:
         return replace(column, protocol=PaperProtocol(protocol.name, max_phases))
@@ -146,7 +146,7 @@ def limit_phase_count(column: Column, max_phases: int | None) -> Column:
 def make_dataset_spec(
     dataset: str, options: Options, embeddings_path: Path | None = None
 ) -> DatasetSpec:
-    """Return the samples of `dataset` that `options` select, from `embeddings_path` if given."""
+    """Specify the samples of `dataset` that `options` select, from `embeddings_path` if given."""
     return DatasetSpec(
         name=dataset,
         path=embeddings_path or (options.data if dataset == CUSTOM_DATASET else None),
@@ -168,14 +168,14 @@ class RunFactory:
         self.get_backbone_spec = cache(self._make_backbone_spec)  # It may hash a weights file.
 
     def configure_row(self, row: Row) -> Row:
-        """Return `row` with the overrides of the flags, and with --swap-backbone applied."""
+        """Apply the flags' overrides and --swap-backbone to `row`."""
         backbone = row.backbone
         if backbone and self.options.swap_backbone:
             backbone = self.options.swap_backbone
         return Row(self.configure_method(row.method), backbone)
 
     def make_runs(self, row: Row, column: Column, orders: Sequence[Order]) -> list[Run]:
-        """Return a run for each of `orders` in the cell of `column` and a configured `row`."""
+        """Specify a run for each of `orders` in one cell. `row` must come from `configure_row`."""
         options = self.options
         method = row.method
         embeddings_path = None
@@ -211,7 +211,7 @@ class RunFactory:
         ]
 
     def _configure_method(self, method: Method) -> Method:
-        """Return `method` with the flags' overrides. Raise ValueError if two of them conflict."""
+        """Apply the flags' overrides to `method`. Raise ValueError if two of them conflict."""
         overrides_by_flag = self.options.get_overrides_by_flag(method)
         if self.options.seed is not None:
             overrides_by_flag = {"--seed": {"seed": self.options.seed}} | overrides_by_flag
@@ -231,7 +231,7 @@ class RunFactory:
             raise ValueError(f"--set: {error}") from error
 
     def _make_backbone_spec(self, backbone: str) -> BackboneSpec:
-        """Return the description of `backbone` with its weights, without loading them."""
+        """Specify `backbone` with its --weights, by default OpenAI's, without loading them."""
         options = self.options
         weights = options.weights.get(backbone)
         quick_gelu = options.quick_gelu if weights else None

@@ -74,7 +74,7 @@ class Run:
         return text if self.order == NO_ORDER else f"{text} {self.column.setting}, {self.order}"
 
     def make_phases(self, classes: list[ipt.Label]) -> list[list[ipt.Label]]:
-        """Return the new classes of each phase, given all `classes` of the run's data."""
+        """Sort the dataset's `classes` into the run's class order, and split them into phases."""
         if self.order == NO_ORDER:
             return [classes]
         sorted_classes = sort_classes(classes, self.order, has_all_classes=not self.data.classes)

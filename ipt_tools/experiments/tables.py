@@ -26,7 +26,7 @@ class PaperProtocol:
         return f"{self.name} {self.phase_count}"
 
     def split_classes(self, classes: list[ipt.Label]) -> list[list[ipt.Label]]:
-        """Return the classes of each phase, given all `classes` in their learning order."""
+        """Split `classes`, which are in learning order, into phases."""
         return ipt.split_classes(classes, self.name, self.phase_count)
 
 
@@ -41,7 +41,7 @@ class IncrementProtocol:
         return f"B{self.base} Inc{self.increment}"
 
     def split_classes(self, classes: list[ipt.Label]) -> list[list[ipt.Label]]:
-        """Return the classes of each phase, given all `classes` in their learning order."""
+        """Split `classes`, which are in learning order, into phases."""
         if self.base >= len(classes):
             raise ValueError(
                 f"--base must be below the class count {len(classes)}, got {self.base}"
@@ -73,7 +73,7 @@ class Table:
     """A table, before flags select from it.
 
     Attributes:
-        name: The start of its file names.
+        name: The prefix of its file names.
         title: Its heading.
         rows: The default rows.
         columns: The default columns.
@@ -96,10 +96,9 @@ class Table:
 
 
 def make_rows(backbone: str, *methods: Method) -> list[Row]:
-    """Return a row for each of `methods` on `backbone`."""
     return [Row(method, backbone) for method in methods]
 
 
 def make_columns(dataset: str, protocol: str, *phase_counts: int) -> list[Column]:
-    """Return a column of `dataset` for each of `phase_counts`. `protocol` is "PHI" or "PNI"."""
+    """One column of `dataset` for each of `phase_counts`. `protocol` is "PHI" or "PNI"."""
     return [Column(dataset, PaperProtocol(protocol, count)) for count in phase_counts]

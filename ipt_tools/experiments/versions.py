@@ -16,9 +16,11 @@ from pathlib import Path
 import ipt
 from ipt_tools.hashing import hash_value
 
-# From an image or a text to its embedding: the end of ipt.py, acceleration/ and data/embeddings.py.
+# The version of the code that embeds an image or a text: the end of ipt.py, acceleration/ and
+# data/embeddings.py.
 ENCODER_VERSION = 1
-# From embeddings to metrics: ipt.py's evaluation, and execution/inputs.py and execution/task.py.
+# The version of the code that turns embeddings into metrics: ipt.py's evaluation,
+# execution/inputs.py and execution/task.py.
 RUN_VERSION = 1
 
 IPT_FILE = Path(ipt.__file__)
@@ -35,7 +37,8 @@ LIBRARY_DIRECTORIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib"
 def find_source_files(module: str) -> tuple[Path, ...]:
     """Find the source files of `module` and of its imports, except shared code and libraries."""
     ipt.require(get_source_file(module), f"{module} has no source file, so edits would be missed")
-    own_packages = ("ipt", "ipt_tools", module.partition(".")[0])  # Even if they are installed.
+    # These packages are included even if they are installed in a library directory.
+    own_packages = ("ipt", "ipt_tools", module.partition(".")[0])
     files: list[Path] = []
     queue = [module]
     for name in queue:
@@ -54,19 +57,19 @@ def find_source_files(module: str) -> tuple[Path, ...]:
 
 @cache  # A process keeps running the code that it imported, whatever is edited later.
 def hash_code(files: tuple[Path, ...]) -> str:
-    """Return a hash of the code in `files`, ignoring comments, docstrings and formatting."""
+    """Hash the code in `files`, ignoring comments, docstrings and formatting."""
     programs = []
     for file in files:
         source = file.read_bytes()
         if file == IPT_FILE:
             source = source.partition(SHARED_CODE_BANNER)[0]
-        tree = ast.parse(source, optimize=2)  # This level drops docstrings.
+        tree = ast.parse(source, optimize=2)  # optimize=2 drops docstrings.
         programs.append(ast.unparse(tree))  # A tree's own fields differ between Python versions.
     return hash_value(programs)
 
 
 def list_imports(module: str, file: Path) -> Iterator[str]:
-    """Yield the names that `module`, in `file`, imports. Those after a `from` may be modules."""
+    """Yield each name that `module`, in `file`, imports. `from a import b` gives a and a.b."""
     package = module if file.stem == "__init__" else module.rpartition(".")[0]
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import):
@@ -78,10 +81,10 @@ def list_imports(module: str, file: Path) -> Iterator[str]:
 
 
 def get_source_file(module: str) -> Path | None:
-    """Return the .py file of `module`, or None if it has none."""
+    """The .py file of `module`, or None if it has none."""
     try:
         origin = getattr(sys.modules.get(module), "__file__", None)
         origin = origin or getattr(find_spec(module), "origin", None)
-    except ImportError, ValueError:  # It is a name within a module, or a notebook.
+    except ImportError, ValueError:  # `module` is an attribute of a module, or a notebook.
         return None
     return Path(origin) if origin and origin.endswith(".py") else None

@@ -3,6 +3,6 @@
 datasets, splits     what a dataset is; subsamples and hold-out splits
 custom_datasets      a user's class directories or embeddings file
 published_datasets   the benchmarks, with their `published_labels` and `class_lists`
-encoders             the specification of a backbone
+backbones            the specification of a backbone
 embeddings, cache    the embeddings of images and text, each computed once
 """

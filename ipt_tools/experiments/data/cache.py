@@ -20,7 +20,8 @@ from ipt_tools.hashing import hash_array, hash_file, hash_file_stat, hash_value
 
 type Array = NDArray[Any]
 
-HASH_CHUNK_SIZE = 4096  # Samples that are hashed together, so that encoding need not wait for all.
+# Samples are hashed in chunks of this size, so that encoding can start before all are hashed.
+HASH_CHUNK_SIZE = 4096
 
 
 def read_if_valid[T](path: Path, read: Callable[[Path], T]) -> T | None:
@@ -61,12 +62,12 @@ class ShardCache:
 
 
 def count_vectors(directory: Path) -> int:
-    """Return the number of vectors cached under `directory`, from the shards' names alone."""
+    """Count the vectors cached under `directory`, from the shards' file names alone."""
     return sum(int(path.name.partition("-")[0]) for path in directory.rglob("*.shard"))
 
 
 def hash_samples(samples: Sequence[Any], directory: Path) -> Iterator[list[str]]:
-    """Yield the content hashes of `samples` in chunks, each computed while the last is in use.
+    """Yield the content hashes of `samples` in chunks, each computed while the previous is used.
 
     `samples` are all paths, all PIL images or all embeddings. `directory` caches files' hashes.
     """
@@ -83,7 +84,7 @@ def hash_samples(samples: Sequence[Any], directory: Path) -> Iterator[list[str]]
 
 
 def hash_files(paths: Sequence[ipt.File], cache: ShardCache, executor: Executor) -> list[str]:
-    """Return the hashes of `paths`. Only a file whose stat is not in `cache` is read."""
+    """Hash the contents of `paths`, reading only the files whose stat key is not in `cache`."""
     stat_keys = [hash_file_stat(path) for path in paths]
     pairs = zip(stat_keys, paths, strict=True)
     changed_paths = {key: path for key, path in pairs if key not in cache.vectors}

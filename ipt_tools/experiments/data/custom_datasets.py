@@ -32,7 +32,7 @@ ZIP_SIGNATURE = b"PK"  # An .npz file is a ZIP archive.
 def load_custom_dataset(
     path: Path, held_out: bool = False, published_names: Sequence[str] = ()
 ) -> Dataset:
-    """Return the dataset at `path`: an embeddings file, or a directory of images.
+    """Load the embeddings file or the directory of images at `path`.
 
     Args:
         path: An .npz file, or a directory that contains either splits or class directories. The
@@ -52,7 +52,7 @@ def load_custom_dataset(
 
 
 def _load_image_directory(root: Path, held_out: bool) -> Dataset:
-    """Return the images under `root`, without a test split if `held_out` is true."""
+    """Find the images under `root`. With `held_out`, the test split is left empty."""
     split_directories = find_split_directories(root)
     if split_directories and "train" not in split_directories:
         raise ValueError(f"expected a train split in {root}, got only {list(split_directories)}")
@@ -83,9 +83,7 @@ def _load_image_directory(root: Path, held_out: bool) -> Dataset:
 def load_embeddings_file(
     path: Path, held_out: bool = False, published_names: Sequence[str] = ()
 ) -> Dataset:
-    """Return the dataset in the .npz file `path`.
-
-    `held_out` and `published_names` are as in `load_custom_dataset`.
+    """Load the .npz file `path`. `load_custom_dataset` describes the other parameters.
 
     Raises:
         ValueError: If the file is damaged, or an array is missing or invalid.
@@ -108,7 +106,7 @@ def load_embeddings_file(
 
 
 def _parse_arrays(arrays: Mapping[str, Any], held_out: bool) -> Dataset:
-    """Validate `arrays` and return their dataset, without a test split if `held_out` is true."""
+    """Validate the `arrays` of an .npz file. With `held_out`, the test split is left empty."""
     train = _parse_split(arrays, "train")
     if held_out:
         test = Split(select_indices(train.inputs, []), [])
@@ -134,7 +132,7 @@ def _parse_arrays(arrays: Mapping[str, Any], held_out: bool) -> Dataset:
 
 
 def _parse_split(arrays: Mapping[str, Any], split_name: str) -> Split:
-    """Return the embeddings and labels in `arrays` of `split_name`, "train" or "test"."""
+    """Pair the embeddings of `split_name`, "train" or "test", with their labels in `arrays`."""
     labels_name = f"{split_name}_labels"
     for name in (split_name, labels_name):
         require(name in arrays, f"the array `{name}` is missing")
@@ -143,7 +141,7 @@ def _parse_split(arrays: Mapping[str, Any], split_name: str) -> Split:
 
 
 def _parse_text_embeddings(arrays: Mapping[str, Any], classes: Collection[Label]) -> Text | None:
-    """Return the array `text` by label, or None if `arrays` has none.
+    """Map each label to its embedding in `arrays["text"]`, if there is such an array.
 
     `text[i]` belongs to the label i or, if `classes` are strings, to the label `names[i]`.
     """
@@ -165,10 +163,11 @@ def _parse_text_embeddings(arrays: Mapping[str, Any], classes: Collection[Label]
 def _apply_published_labels(
     dataset: Dataset, file_names: Sequence[str], published_names: Sequence[str]
 ) -> Dataset:
-    """Return `dataset` with the published labels, if all its class names are `published_names`.
+    """Relabel `dataset` by its classes' indices in `published_names`.
 
+    If a class name has no match, the labels are unchanged and the dataset gets a caveat.
     A string label is its class's name, and the name of the integer label i is `file_names[i]`.
-    Integer labels of a file without names are taken to be the published ones.
+    Integer labels of a file without names are assumed to be the published ones.
     """
     if isinstance(dataset.classes[0], int) and len(file_names) == 0:
         return dataset

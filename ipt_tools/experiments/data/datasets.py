@@ -71,7 +71,7 @@ class Dataset:
         held_out: bool,
         group_depth: int | None = None,
     ) -> Dataset:
-        """Return a random subsample, with a fixed seed. A limit of None keeps everything.
+        """Select classes and samples at random, with a fixed seed. A limit of None keeps all.
 
         Args:
             class_count: The maximum number of classes.
@@ -97,7 +97,7 @@ class Dataset:
 
 
 def make_split(images_by_label: Mapping[Any, Sequence[Path]]) -> Split:
-    """Return one split with all the images of `images_by_label`, in that order."""
+    """Concatenate the images of `images_by_label` into one split, in the mapping's order."""
     inputs: list[Path] = []
     labels = []
     for label, images in images_by_label.items():
@@ -107,14 +107,14 @@ def make_split(images_by_label: Mapping[Any, Sequence[Path]]) -> Split:
 
 
 def _subsample_split(split: Split, classes: Collection[Label], max_per_class: int | None) -> Split:
-    """Return up to `max_per_class` random samples of each of `classes`, or all if it is None."""
+    """Keep up to `max_per_class` random samples of each of `classes`, or all if it is None."""
     labels = to_python_labels(split.labels)
     max_counts = dict.fromkeys(classes, max_per_class or len(labels))
     return _select_samples(split, sample_per_class(labels, max_counts))
 
 
 def _select_samples(split: Split, indices: Collection[int]) -> Split:
-    """Return the samples of `split` at `indices`, in their original order."""
+    """The samples of `split` at `indices`, in their original order."""
     sorted_indices = sorted(indices)
     labels = to_python_labels(split.labels)
     return Split(

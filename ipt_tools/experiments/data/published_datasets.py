@@ -64,7 +64,7 @@ class DatasetNotDownloadedError(DatasetNotFoundError):
 
 
 def load_cifar(name: str, root: Path, download: bool) -> Dataset:
-    """Return the dataset `name`, "cifar10" or "cifar100", from `root`.
+    """Load "cifar10" or "cifar100" from class directories or torchvision's layout in `root`.
 
     Raises:
         DatasetNotDownloadedError: If there is no valid copy and `download` is false.
@@ -98,7 +98,7 @@ def load_cifar(name: str, root: Path, download: bool) -> Dataset:
 
 
 def _read_cifar(dataset_class: Any, root: Path) -> Dataset:
-    """Return both splits of torchvision's `dataset_class` in `root`, as PIL images."""
+    """Read both splits of torchvision's `dataset_class` from `root`, as PIL images."""
     train = dataset_class(root, train=True)
     test = dataset_class(root, train=False)
     return Dataset(
@@ -109,7 +109,7 @@ def _read_cifar(dataset_class: Any, root: Path) -> Dataset:
 
 
 def _try_read_cifar(dataset_class: Any, root: Path) -> Dataset | None:
-    """Return the dataset in `root`, or None if a file is missing or fails its checksum."""
+    """Like `_read_cifar`, but return None if a file is missing or fails its checksum."""
     try:
         return _read_cifar(dataset_class, root)
     except RuntimeError:
@@ -137,7 +137,7 @@ def _download_cifar(dataset_class: Any, root: Path) -> None:
 
 
 def load_cars(root: Path, download: bool) -> Dataset:
-    """Return Stanford Cars from `root`, with a caveat if it is resized. `download` is ignored."""
+    """Load Stanford Cars, with a caveat if its images are resized. `download` is ignored."""
     directory = root / "stanford_cars"
     if _has_train_directory(directory):
         dataset = _load_class_directories(directory, CARS_CLASSES)
@@ -155,7 +155,7 @@ def load_cars(root: Path, download: bool) -> Dataset:
 
 
 def _load_cars_annotations(directory: Path) -> Dataset:
-    """Return Stanford Cars from the .mat files and the flat image directories in `directory`."""
+    """Load Stanford Cars from the .mat files and the flat image directories in `directory`."""
     names_file = "devkit/cars_meta.mat"
     train_file = "devkit/cars_train_annos.mat"
     test_file = "cars_test_annos_withlabels.mat"
@@ -177,7 +177,7 @@ def _load_cars_annotations(directory: Path) -> Dataset:
 
 
 def load_flowers(root: Path, download: bool) -> Dataset:
-    """Return Flowers-102 from `root`. `download` is ignored.
+    """Load Flowers-102. `download` is ignored.
 
     The training split includes the validation split, as in CLIP's own evaluation.
     """
@@ -192,7 +192,7 @@ def load_flowers(root: Path, download: bool) -> Dataset:
     class_numbers = _read_mat_variable(directory / "imagelabels.mat", "labels")
 
     def read_split(*variables: str) -> Split:
-        image_numbers = []  # They start at 1.
+        image_numbers = []  # Image numbers start at 1.
         for variable in variables:
             image_numbers += _read_mat_variable(directory / "setid.mat", variable).tolist()
         paths = [directory / "jpg" / f"image_{number:05d}.jpg" for number in image_numbers]
@@ -204,7 +204,7 @@ def load_flowers(root: Path, download: bool) -> Dataset:
 
 
 def _read_mat_variable(path: Path, variable: str, fields: Sequence[str] = ()) -> Any:
-    """Return the array `variable` of the MATLAB file `path`. It must have the struct `fields`."""
+    """Read the array `variable` from the MATLAB file `path`. It must have the struct `fields`."""
     # torchvision's readers do not name a damaged file, and reject a re-saved one by its checksum.
     try:
         array = np.asarray(loadmat(path, squeeze_me=True)[variable])
@@ -219,7 +219,7 @@ def _read_mat_variable(path: Path, variable: str, fields: Sequence[str] = ()) ->
 
 
 def _make_annotated_split(paths: list[Path], class_numbers: Sequence[Any]) -> Split:
-    """Return the split of `paths`, which must exist. `class_numbers` start at 1, as in MATLAB."""
+    """Label `paths`, which must exist, by `class_numbers`, which start at 1 as in MATLAB."""
     for path in paths:
         require(path.is_file(), f"{path} is in the dataset's annotations, but does not exist")
     return Split(paths, [int(number) - 1 for number in class_numbers])
@@ -241,7 +241,7 @@ def _require_entries(directory: Path, entries: Sequence[str], source: str) -> No
 
 
 def load_imagenet(class_indices: Collection[int], root: Path, download: bool) -> Dataset:
-    """Return the ImageNet classes at `class_indices` from `root`, without opening an image.
+    """Find the images of the ImageNet classes at `class_indices`, without opening any.
 
     `class_indices` index the 1,000 sorted WordNet ids, and the labels follow the same order.
     `download` is ignored.
@@ -275,13 +275,13 @@ def load_imagenet(class_indices: Collection[int], root: Path, download: bool) ->
 
 
 def _select_imagenet_classes(class_indices: Collection[int]) -> dict[str, str]:
-    """Return the name of each ImageNet class at `class_indices`, by WordNet id, sorted."""
+    """Map the WordNet id of each class at `class_indices` to its name, sorted by id."""
     all_classes = list(load_imagenet_names().items())
     return dict(all_classes[index] for index in sorted(class_indices))
 
 
 def load_demo_digits(root: Path, download: bool) -> Dataset:
-    """Return scikit-learn's 8 by 8 digits, without class names. Both arguments are ignored."""
+    """Load scikit-learn's 8 by 8 digits, without class names. Both arguments are ignored."""
     digits = load_digits()
     pixels = digits.images[:DIGITS_SAMPLE_COUNT] * 255 / DIGITS_MAX_PIXEL_VALUE
     images = [Image.fromarray(array) for array in pixels.round().astype("uint8")]
@@ -307,7 +307,7 @@ def _load_class_directories(
     allow_numbers: bool = False,
     train_on_validation: bool = False,
 ) -> Dataset:
-    """Return a published dataset, or a subset of it, from the class directories of its splits.
+    """Load a published dataset, or a subset of it, from the class directories of its splits.
 
     If a directory name matches no published class, all classes are numbered alphabetically, and
     the dataset's caveat reports it.
@@ -363,7 +363,7 @@ def _load_class_directories(
 def _make_labeled_split(
     images_by_name: Mapping[str, list[Path]], labels: Mapping[str, int]
 ) -> Split:
-    """Return `images_by_name` as a split with the label `labels[name]`, sorted by label."""
+    """Concatenate `images_by_name` into a split sorted by label, which is `labels[name]`."""
     images_by_label = {labels[name]: images for name, images in images_by_name.items()}
     return make_split(dict(sorted(images_by_label.items())))
 
@@ -393,7 +393,7 @@ class PublishedDataset:
 
     Attributes:
         title: Its name in tables.
-        load: Returns the dataset, given the data root and whether downloading is allowed.
+        load: Loads the dataset, given the data root and whether downloading is allowed.
         size: The published numbers of classes, training images and test images.
         list_class_names: Returns the class names in label order. Some lists need a slow import.
         train_tolerance: The fraction by which a complete copy's training size may differ.
@@ -406,7 +406,7 @@ class PublishedDataset:
     train_tolerance: float = 0
 
     def is_full_size(self, dataset: Dataset) -> bool:
-        """Return whether `dataset` has the published size, and so is not a subset."""
+        """Whether `dataset` has the published size, and so is not a subset."""
         expected_class_count, expected_train_count, expected_test_count = self.size
         class_count, train_count, test_count = dataset.size
         max_train_difference = self.train_tolerance * expected_train_count
@@ -418,7 +418,7 @@ class PublishedDataset:
 
 
 def _make_imagenet_entry(title: str, class_indices: Collection[int]) -> PublishedDataset:
-    """Return the registry entry, named `title`, of the ImageNet classes at `class_indices`."""
+    """The `PUBLISHED_DATASETS` entry for the ImageNet classes at `class_indices`."""
     count = len(class_indices)
     return PublishedDataset(
         title,

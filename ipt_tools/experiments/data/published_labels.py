@@ -13,7 +13,7 @@ from ipt_tools.class_names import normalize_class_name
 def match_published_labels(
     class_names: Collection[str], published_names: Sequence[str]
 ) -> dict[str, int]:
-    """Return the index in `published_names` of each of `class_names` that matches one.
+    """Map each of `class_names` that matches one of `published_names` to that name's index.
 
     Case, spaces and punctuation are ignored. Names that match the same class are all omitted.
     """
@@ -28,7 +28,7 @@ def match_published_labels(
 
 
 def describe_unmatched_names(class_names: Collection[str], labels: Mapping[str, int]) -> str:
-    """Return the caption's caveat if any of `class_names` is not in `labels`, or else ""."""
+    """The caption's caveat if any of `class_names` is not in `labels`, or else ""."""
     unmatched = sorted(name for name in class_names if name not in labels)
     if not unmatched:
         return ""

@@ -45,10 +45,10 @@ def hold_out_samples(labels: Sequence[Label]) -> set[int]:
 def hold_out_groups(labels: Sequence[Label], groups: Sequence[str]) -> set[int]:
     """Select the indices of whole `groups`, so that every class has training and test samples.
 
-    They are one fold of five, or of as many as the fewest groups that a class has.
+    They are one of k stratified folds, where k = min(5, the lowest group count of any class).
 
     Raises:
-        ValueError: A class has only one group, or no fold has every class in both splits.
+        ValueError: If a class has only one group, or no fold has every class in both splits.
     """
     group_counts = Counter(label for label, _ in dict.fromkeys(zip(labels, groups, strict=True)))
     label, min_group_count = group_counts.most_common()[-1]

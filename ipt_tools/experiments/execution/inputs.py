@@ -79,10 +79,10 @@ class Inputs:
     train: ipt.Split
     test: ipt.Split
     text: Mapping[ipt.Label, Any] | None  # The text embeddings of the class names.
-    intermediate_dim: int  # Of the features after the embedding, which only some methods read.
+    intermediate_dim: int  # The number of intermediate-layer features after each embedding.
 
     def select_for(self, method: Method) -> Inputs:
-        """Return the part of these inputs that `method` reads."""
+        """Drop the features and text embeddings that `method` does not read."""
         keeps_all_features = method.intermediate or self.intermediate_dim == 0
         features = slice(None) if keeps_all_features else slice(-self.intermediate_dim)
 
@@ -112,7 +112,7 @@ class Loader:
         self._metadata: dict[DatasetSpec, DatasetMetadata] = {}
 
     def get_dataset(self, spec: DatasetSpec, download: bool = False) -> Dataset:
-        """Return the dataset of `spec`. An error is cached too, since it can take minutes."""
+        """Load the dataset of `spec` once. An error is cached too, as it can take minutes."""
         outcome = self._datasets.get(spec)
         if outcome is None or (download and isinstance(outcome, Exception)):
             try:
@@ -125,7 +125,7 @@ class Loader:
         return outcome
 
     def find_error(self, spec: DatasetSpec) -> Exception | None:
-        """Return the error that reading `spec` raises, if any."""
+        """The error that loading `spec` raises, if any."""
         try:
             self.get_dataset(spec)
         except (OSError, ValueError) as error:
@@ -133,20 +133,20 @@ class Loader:
         return None
 
     def list_classes(self, spec: DatasetSpec) -> list[ipt.Label]:
-        """Return the classes of `spec`. They are cached, since each run needs them."""
+        """The sorted labels of `spec`. They are cached, since each run needs them."""
         if spec not in self._classes:
             self._classes[spec] = self.get_dataset(spec).classes
         return self._classes[spec]
 
     def get_metadata(self, spec: DatasetSpec) -> DatasetMetadata:
-        """Return the metadata of `spec`. It hashes every sample, unless `load_inputs` has."""
+        """The metadata of `spec`. The first call hashes every sample, except cached files."""
         if spec not in self._metadata:
             keys = [key for chunk in self._hash_samples(spec) for key in chunk]
             self._metadata[spec] = compute_dataset_metadata(spec, self.get_dataset(spec), keys)
         return self._metadata[spec]
 
     def load_inputs(self, runs: Sequence[Run]) -> Inputs:
-        """Return the inputs of the `runs` of one batch, downloading and encoding as needed."""
+        """Load the shared inputs of one batch's `runs`, downloading and encoding as needed."""
         spec = runs[0].data
         backbone_spec = runs[0].backbone_spec
         methods = [run.method for run in runs]
@@ -186,7 +186,7 @@ class Loader:
 
 
 def load_dataset(spec: DatasetSpec, root: Path, download: bool) -> Dataset:
-    """Return the dataset that `spec` describes, subsampled and split as it specifies.
+    """Load the dataset of `spec`, and apply its subsampling and its hold-out split.
 
     A published dataset is read from the data root `root`, and fetched only if `download` is true.
     """
@@ -203,14 +203,14 @@ def load_dataset(spec: DatasetSpec, root: Path, download: bool) -> Dataset:
 
 
 def list_samples(dataset: Dataset) -> list[Any]:
-    """Return the training samples of `dataset`, and then its test samples."""
+    """The training samples of `dataset`, followed by its test samples."""
     return [*dataset.train.inputs, *dataset.test.inputs]
 
 
 def compute_dataset_metadata(
     spec: DatasetSpec, dataset: Dataset, sample_keys: list[str]
 ) -> DatasetMetadata:
-    """Return the metadata of `dataset`, which was loaded from `spec`.
+    """Hash `dataset`, which was loaded from `spec`, and count its samples and duplicates.
 
     `sample_keys` has the content digest of each training sample, and then of each test sample.
     """

@@ -58,19 +58,19 @@ class Record:
 def get_record_path(
     results_directory: Path, run: Run, metadata: DatasetMetadata, phases: list[list[ipt.Label]]
 ) -> Path:
-    """Return the path of the record of `run`, for the dataset of `metadata` split into `phases`."""
+    """The path of the record of `run`, for the dataset of `metadata` split into `phases`."""
     name = f"{hash_value(serialize_run_settings(run))}-{hash_value([metadata.key, phases])}.json"
     return results_directory / "records" / run.data.name / name
 
 
 def list_candidate_paths(results_directory: Path, run: Run) -> list[Path]:
-    """Return the paths of the records with the settings of `run`, for any data and phases."""
+    """Find the record files that have the settings of `run`, for any data and phases."""
     directory = results_directory / "records" / run.data.name
     return list(directory.glob(f"{hash_value(serialize_run_settings(run))}-*.json"))
 
 
 def serialize_run_settings(run: Run) -> dict[str, Any]:
-    """Return all that the result of `run` depends on as JSON values, except samples and phases."""
+    """All that the result of `run` depends on, except samples and phases, as JSON values."""
     method = run.method
     backbone_spec = run.backbone_spec
     arguments = {name: serialize_argument(name, value) for name, value in method.arguments.items()}
@@ -90,7 +90,7 @@ def serialize_run_settings(run: Run) -> dict[str, Any]:
 
 
 def serialize_argument(name: str, value: Any) -> Any:
-    """Return the `value` of the learner's argument `name` as JSON values.
+    """Convert the `value` of the learner's argument `name` to JSON values.
 
     Raises:
         TypeError: If JSON cannot hold `value`, since a change to it would then go undetected.
@@ -106,7 +106,7 @@ def serialize_argument(name: str, value: Any) -> Any:
 
 
 def serialize_dataset_spec(spec: DatasetSpec) -> dict[str, Any]:
-    """Return `spec` as JSON values. Only the last part of its path counts, so the data can move."""
+    """Convert `spec` to JSON values. Only its path's last part is kept, so the data can move."""
     values = asdict(spec) | {"path": spec.path.name if spec.path else None}
     if spec.group_depth is None:  # Stored records of runs without the flag lack this key.
         del values["group_depth"]
@@ -118,18 +118,21 @@ def serialize_dataset_spec(spec: DatasetSpec) -> dict[str, Any]:
 
 def write_record(path: Path, contents: dict[str, Any]) -> None:
     """Write `contents` and their checksum to `path`, atomically."""
-    contents = json.loads(json.dumps(contents))  # The checksum is of what will be read back.
+    contents = json.loads(json.dumps(contents))  # Hash the values as they will be read back.
     text = json.dumps(contents | {"checksum": hash_value(contents)}, indent=1)
     ipt.write_atomically(path, text.encode())
 
 
 def read_record(path: Path) -> Record | None:
-    """Return the record in `path`, or None if it is absent or damaged. A damaged one is renamed."""
+    """Read the record in `path`, or return None if it is absent or damaged.
+
+    A damaged file is renamed.
+    """
     return read_if_valid(path, parse_record)
 
 
 def parse_record(path: Path) -> Record:
-    """Return the record in `path`. Raise ValueError if it is not JSON or fails its checksum."""
+    """Parse the record in `path`. Raise ValueError if it is not JSON or fails its checksum."""
     try:
         contents = json.loads(path.read_bytes())
     except ValueError as error:
@@ -153,7 +156,7 @@ def parse_record(path: Path) -> Record:
 
 
 def find_records(runs: Iterable[Run], loader: Loader, results_directory: Path) -> dict[Run, Record]:
-    """Return the records of those `runs` that have finished on exactly the data of `loader`."""
+    """Find the records of those `runs` that have finished on exactly the data of `loader`."""
     records_by_run = {}
     for run in runs:
         if not list_candidate_paths(results_directory, run):  # This avoids hashing the images.
@@ -197,7 +200,7 @@ def is_dataset_absent(spec: DatasetSpec, loader: Loader) -> bool:
 
 
 def has_matching_phases(run: Run, record: Record) -> bool:
-    """Return whether `run` splits the classes of `record` into the phases of `record`."""
+    """Whether `run` splits the classes of `record` into the phases of `record`."""
     try:
         return run.make_phases(record.classes) == record.phases
     except ValueError:  # The classes are too few for the protocol, or do not fit the class order.

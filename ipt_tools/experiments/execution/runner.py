@@ -21,7 +21,7 @@ from ipt_tools.experiments.runs import Run, RunState, RunStatus
 from ipt_tools.locks import hold_lock, remove_temporary_files
 from ipt_tools.processes import ProcessPool
 
-# Another command with the same results directory has the run.
+# Another command with the same results directory holds the run's lock.
 LOCKED = RunState(RunStatus.OTHER_JOB)
 WORKER_DIED = RunState(
     RunStatus.FAILED, "its process died, perhaps out of memory: try fewer --workers"
@@ -38,7 +38,7 @@ def execute_batches(
     """Execute the runs of `batches`, and yield each one's outcome as it ends.
 
     Raises:
-        ResultsWriteError: A result cannot be written to `results_directory`.
+        ResultsWriteError: If a result cannot be written to `results_directory`.
     """
     deferred_batches = []
     for batch in batches:
@@ -57,7 +57,7 @@ def execute_batches(
 def execute_batch(
     batch: Batch, loader: Loader, results_directory: Path, wait: bool
 ) -> Iterator[Outcome]:
-    """Yield the outcomes of `batch`. Without `wait`, a run that another job has is `LOCKED`."""
+    """Execute `batch`. Without `wait`, a run that another job has locked yields `LOCKED`."""
     try:
         tasks = make_tasks(batch.runs, loader, results_directory)
     except Exception as error:
@@ -84,7 +84,7 @@ def execute_batch(
 
 
 def make_tasks(runs: list[Run], loader: Loader, results_directory: Path) -> list[Task]:
-    """Return the tasks of one batch's `runs`. This encodes any images that are not cached."""
+    """Bundle each of one batch's `runs` with its inputs, encoding any uncached images."""
     inputs = loader.load_inputs(runs)
     metadata = loader.get_metadata(runs[0].data)
     classes = loader.list_classes(runs[0].data)
@@ -97,7 +97,12 @@ def make_tasks(runs: list[Run], loader: Loader, results_directory: Path) -> list
 
 
 def try_execute_task(task: Task, wait: bool) -> RunState | None:
-    """Execute `task` unless another job has or had it. Return its state if it has no record."""
+    """Execute `task` under its lock, unless it already has a record.
+
+    Returns:
+        None if it now has a record. Otherwise its failure, or `LOCKED` if another job holds the
+        lock and `wait` is false.
+    """
     try:
         task.record_path.parent.mkdir(parents=True, exist_ok=True)
         with hold_lock(task.record_path.with_suffix(".lock"), f"running {task.run}", wait):
@@ -114,7 +119,7 @@ def try_execute_task(task: Task, wait: bool) -> RunState | None:
 
 
 def describe_failure(error: BaseException, is_built_in: bool) -> RunState:
-    """Return the state for `error`. A custom learner's author gets the whole traceback."""
+    """Convert `error` to a failed state. For a custom learner, it has the whole traceback."""
     if is_built_in and isinstance(error, BrokenExecutor):
         return DECODER_DIED
     message = format_user_error(error) if is_built_in else ""

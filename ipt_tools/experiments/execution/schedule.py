@@ -38,8 +38,8 @@ class Batch:
 class Schedule:
     """The selected runs that have no record yet."""
 
-    states: dict[Run, RunState]  # First those that could start, in their execution order.
-    costs: dict[Run, Cost]  # The cost of each run that could start.
+    states: dict[Run, RunState]  # The runs in `costs` come first, in execution order.
+    costs: dict[Run, Cost]  # For each run of this job that has its inputs, even if deferred.
     batches: list[Batch]  # They hold the runs that will start.
 
     @property
@@ -56,7 +56,7 @@ def check_order_files(plan: Plan, loader: Loader) -> None:
 
 
 def make_schedule(plan: Plan, finished_runs: Collection[Run], loader: Loader) -> Schedule:
-    """Return the schedule of the runs of `plan` that are not among `finished_runs`."""
+    """Validate, order and batch the runs of `plan` that are not among `finished_runs`."""
     options = plan.options
     job_number, job_count = options.job
     skipped_states = {}
@@ -83,7 +83,7 @@ def make_schedule(plan: Plan, finished_runs: Collection[Run], loader: Loader) ->
 
 
 def check_and_estimate(run: Run, loader: Loader) -> Cost:
-    """Return the cost of `run`. Raise OSError or ValueError if it lacks something that it needs."""
+    """Estimate the cost of `run`. Raise OSError or ValueError if it lacks an input."""
     try:
         dataset = loader.get_dataset(run.data)
     except DatasetNotDownloadedError:  # The runner will download it.
@@ -104,7 +104,7 @@ def check_and_estimate(run: Run, loader: Loader) -> Cost:
 
 
 def sort_runs(costs: dict[Run, Cost], plan: Plan) -> list[Run]:
-    """Return the runs of `costs` in execution order.
+    """Sort the runs of `costs` into execution order.
 
     Runs on embeddings come first, batch by batch, with the paper's IPT ahead. Within a batch the
     longest start first, so that the workers end together. Runs on images follow, shortest first,
@@ -128,7 +128,7 @@ def is_not_ipt(run: Run) -> bool:
 
 
 def apply_time_limit(runs: list[Run], costs: dict[Run, Cost], plan: Plan) -> dict[Run, RunState]:
-    """Return the states of `runs`: deferred past the time limit, except in the first IPT row."""
+    """Mark `runs` as ready, or as too long if past --hours. The first IPT row is always ready."""
     options = plan.options
     hours = options.hours
     if hours is None:

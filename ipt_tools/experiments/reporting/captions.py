@@ -14,7 +14,7 @@ from ipt_tools.rivals import Settings
 
 
 def list_table_notes(report: Report) -> list[str]:
-    """Return the notes of `list_notes`, and those that explain the notation of `report`'s cells."""
+    """The notes of `list_notes`, and those that explain the notation of the cells."""
     notes = list_notes(report)
     cells = [report.compute_cell("FR-all", row, column) for row, column in report.plan.cells]
     if any(cell.run_count > 1 for cell in cells):
@@ -27,7 +27,7 @@ def list_table_notes(report: Report) -> list[str]:
 
 
 def list_notes(report: Report) -> list[str]:
-    """Return the sentences that state the conditions of the results in `report`."""
+    """The sentences that state the conditions of the results in `report`."""
     notes = [f"All rows use {report.shared_source}."] if report.shared_source else []
     for dataset, metadata in report.dataset_metadata:
         notes += list_dataset_notes(dataset, format_dataset_title(dataset), metadata)
@@ -53,7 +53,7 @@ def list_notes(report: Report) -> list[str]:
 
 
 def list_dataset_notes(dataset: str, title: str, metadata: DatasetMetadata) -> list[str]:
-    """Return a sentence for each irregularity in the `metadata` of `dataset`, named as `title`."""
+    """One sentence for each irregularity in `metadata`. `title` names `dataset` in them."""
     samples = "images" if metadata.embedding_dim is None else "embeddings"
     notes = []
     if not metadata.is_full_size:
@@ -76,7 +76,7 @@ def list_dataset_notes(dataset: str, title: str, metadata: DatasetMetadata) -> l
 
 
 def list_flag_notes(options: Options) -> list[str]:
-    """Return the sentences that list the flags of `options` that can change a result."""
+    """The sentences that list the flags of `options` that can change a result."""
     notes = []
     if flags := options.format_flags(NONSTANDARD_FLAGS):
         notes.append(f"Not the paper's setting: {', '.join(flags)}.")

@@ -23,7 +23,7 @@ class Metric:
 
     result_field: str  # The field of `ipt.Result` from which it is computed.
     title: str
-    is_incremental: bool = False  # It is undefined for joint training.
+    is_incremental: bool = False  # Whether it is undefined for joint training.
 
 
 METRICS = {
@@ -95,7 +95,7 @@ class Cell:
         return bool(self.values or self.statuses or not self.finished_count)
 
     def format_state(self) -> str:
-        """Return the progress of the cell's runs, for the CSV column `state`."""
+        """The progress of the cell's runs, for the CSV column `state`."""
         if self.statuses:
             return ", ".join(sorted(status.value for status in self.statuses))
         if not self.finished_count:
@@ -103,16 +103,16 @@ class Cell:
         return "done" if self.finished_count == self.run_count else "partly done"
 
     def format_mean(self) -> str:
-        """Return the mean as every table prints it. The cell must have values."""
+        """The mean as every table prints it. The cell must have values."""
         return f"{self.mean:.{self.decimals}f}"
 
     def format_deviation(self) -> str:
-        """Return the standard deviation as every table prints it, or "" if it rounds to zero."""
+        """The standard deviation as every table prints it, or "" if it rounds to zero."""
         text = f"{self.deviation or 0:.2f}"
         return text if float(text) else ""
 
     def format_value(self) -> str:
-        """Return the measured result, such as "82.00 ± 2.00 [2 of 3]", or why there is none."""
+        """The measured result, such as "82.00 ± 2.00 [2 of 3]", or why there is none."""
         has_failed_run = RunStatus.FAILED in self.statuses
         if not self.values:
             if has_failed_run:
@@ -127,7 +127,7 @@ class Cell:
         return text
 
     def __str__(self) -> str:
-        """Return the measured result, then the paper's and their difference in parentheses."""
+        """The measured result, then the paper's and their difference in parentheses."""
         if self.paper_value is None:
             return self.format_value()
         if self.difference is None:
@@ -136,7 +136,7 @@ class Cell:
 
 
 def compute_metric(metric: str, record: Record, row: Row) -> float:
-    """Return `metric` for a `record` of `row`, or NaN if it is undefined or has no test samples."""
+    """The `metric` of a `record` of `row`, or NaN if it is undefined or has no test samples."""
     value: float | None = record.result[METRICS[metric].result_field]
     if value is None or (row.method.joint and METRICS[metric].is_incremental):
         return math.nan
@@ -149,8 +149,8 @@ def compute_metric(metric: str, record: Record, row: Row) -> float:
 
 @cache
 def count_model_bytes(backbone: str) -> float:
-    """Return the float32 size of the image and text encoders of `backbone`, allocating neither."""
-    if open_clip.get_model_config(backbone) is None:  # It only labels an embeddings file.
+    """The float32 size of the image and text encoders of `backbone`, without allocating them."""
+    if open_clip.get_model_config(backbone) is None:  # The name only labels an embeddings file.
         return math.nan
     logging.disable(logging.WARNING)  # open_clip would warn that the model has no weights.
     try:

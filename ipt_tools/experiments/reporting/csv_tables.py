@@ -19,7 +19,7 @@ PROVENANCE_HEADER = ["record", "device", "backbone_device", "precision"]
 
 
 def format_cells_csv(report: Report) -> str:
-    """Return the CSV text with every metric of every cell of `report`, printed or not."""
+    """One CSV line per cell and metric of `report`, including metrics that it does not print."""
     notes = " ".join(list_table_notes(report))
     # "share" builds a CLIP model to measure it, so only a table that prints it has it.
     metrics = deduplicate([*report.plan.table.metrics, *(key for key in METRICS if key != "share")])
@@ -39,7 +39,7 @@ def format_cells_csv(report: Report) -> str:
 
 
 def format_phases_csv(report: Report) -> str:
-    """Return the CSV text with the accuracy after each phase of each finished run of `report`."""
+    """One CSV line per phase of each finished run of `report`, with the accuracy after it."""
     header = [*COORDINATES_HEADER, "order", "phase", "classes", "accuracy", *PROVENANCE_HEADER]
     lines: list[list[Any]] = [header]
     for row, column in report.plan.cells:
@@ -57,21 +57,20 @@ def format_phases_csv(report: Report) -> str:
 
 
 def get_cell_coordinates(report: Report, row: Row, column: Column) -> list[str]:
-    """Return the values of `COORDINATES_HEADER`. An embeddings file replaces the backbone."""
+    """The values under `COORDINATES_HEADER`. An embeddings file replaces the backbone."""
     run = report.get_runs(row, column)[0]
     source = row.backbone if run.backbone_spec else str(run.data.path)
     return [row.method.title, source, column.dataset, column.setting]
 
 
 def format_csv(lines: list[list[Any]]) -> str:
-    """Return `lines` of strings, numbers and None as CSV text."""
     buffer = io.StringIO()
     csv.writer(buffer).writerows(map(format_csv_value, line) for line in lines)
     return buffer.getvalue()
 
 
 def format_csv_value(value: str | float | None) -> str:
-    """Return a number `value` rounded, and a string escaped so that it is not a formula."""
+    """Round a number, or escape a string so that a spreadsheet does not read it as a formula."""
     if isinstance(value, str):
         return escape_csv(value)
     return "" if value is None else str(round(value, DECIMALS))

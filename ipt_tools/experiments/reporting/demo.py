@@ -20,7 +20,7 @@ Next:  python run_experiments.py --table 2 --dry-run  the paper's main table and
 
 
 def is_complete(report: Report) -> bool:
-    """Return whether `report` has exactly the demo's cells, with one finished run in each."""
+    """Whether `report` has exactly the demo's cells, with one finished run in each."""
     table = report.plan.table
     finished_keys = [run.method.key for run in report.shown_records]
     has_demo_rows = finished_keys == [row.method.key for row in table.rows]
@@ -28,7 +28,7 @@ def is_complete(report: Report) -> bool:
 
 
 def format_demo_output(report: Report, figure_path: Path) -> str:
-    """Return the demo's text for a complete `report`, whose figure is at `figure_path`."""
+    """The demo's text for a complete `report`, whose figure is at `figure_path`."""
     phases = max((record.phases for record in report.shown_records.values()), key=len)
     grid = [["Digits added", *(" ".join(map(str, sorted(phase))) for phase in phases)]]
     final_accuracies = {}
@@ -49,7 +49,7 @@ def format_demo_output(report: Report, figure_path: Path) -> str:
 
 
 def list_heading_lines(report: Report) -> list[str]:
-    """Return the heading of the demo's table and figure, and the notes on the flags of `report`."""
+    """The heading of the demo's table and figure, then the notes on the flags of `report`."""
     _, metadata = report.dataset_metadata[0]
     size = f"{metadata.train_count} training and {metadata.test_count} test images"
     return [
@@ -59,7 +59,7 @@ def list_heading_lines(report: Report) -> list[str]:
 
 
 def summarize_results(final_accuracies: dict[str, float], test_count: int) -> str:
-    """Return a paragraph on `final_accuracies`, by method key, on `test_count` test images."""
+    """Interpret `final_accuracies` (percent, by method key) on `test_count` test images."""
     ipt_accuracy = final_accuracies["ipt"]
     floor_effect = final_accuracies["baseline"] - final_accuracies["no-floor"]
     gain_over_no_floor = ipt_accuracy - final_accuracies["no-floor"]

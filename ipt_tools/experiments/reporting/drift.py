@@ -23,7 +23,8 @@ from ipt_tools.experiments.reporting.file_names import build_file_stem
 from ipt_tools.experiments.reporting.report import format_dataset_title
 from ipt_tools.formatting import escape_control_characters
 
-PANEL_WIDTH = 6.5  # In inches.
+# Panel sizes are in inches.
+PANEL_WIDTH = 6.5
 PANEL_HEIGHT = 7.2
 MAX_PERPLEXITY = 30  # scikit-learn's default. It must stay well below the number of points.
 
@@ -51,11 +52,7 @@ def check_single_setting(plan: Plan) -> None:
 
 @use_figure_style
 def write_drift_png(plan: Plan, loader: Loader) -> Path:
-    """Train each run of `plan` on the data of `loader`, and plot a panel for it.
-
-    Returns:
-        The path of the figure.
-    """
+    """Train each run of `plan`, plot a panel for it, and return the path of the figure."""
     runs = plan.runs
     inputs = loader.load_inputs(runs)
     dataset = loader.get_dataset(runs[0].data)
@@ -89,7 +86,7 @@ def write_drift_png(plan: Plan, loader: Loader) -> Path:
 def project_images(
     test: ipt.Split, phases: list[list[ipt.Label]], names: Mapping[ipt.Label, str]
 ) -> Projection:
-    """Return the projection of the `test` samples of the classes in `phases`, named by `names`."""
+    """Project the `test` samples of the classes in `phases` to two dimensions with t-SNE."""
     classes = [label for phase in phases for label in sorted(phase)]
     embeddings, labels, _ = test.select_classes(classes)
     tsne = TSNE(metric="cosine", perplexity=min(MAX_PERPLEXITY, len(labels) / 3), random_state=0)

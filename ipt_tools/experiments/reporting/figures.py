@@ -87,7 +87,7 @@ PDF_STYLE: Any = {
     "pdf.fonttype": 42,  # TrueType, since many publishers reject matplotlib's default, Type 3.
 }
 
-# A decorator for each function that draws a figure. A dollar sign in a title starts no formula.
+# This decorates each function that draws a figure, so that a "$" in a title is not parsed as math.
 use_figure_style = rc_context(
     {"text.parse_math": False, "text.usetex": False, "lines.markersize": 4}
 )
@@ -138,14 +138,14 @@ def write_accuracy_pdf(report: Report, path: Path) -> None:
 
 
 def list_finished_columns(report: Report) -> list[Column]:
-    """Return the columns of `report` in which some row has a record."""
+    """The columns of `report` in which some row has a record."""
     return [c for c in report.columns if any(report.get_records(row, c) for row in report.rows)]
 
 
 def plot_accuracy_panels(
     report: Report, columns: list[Column], panels: list[Axes], format_title: Callable[[Row], str]
 ) -> list[Line2D]:
-    """Plot the rows of `report` for each of `columns` in its one of `panels`.
+    """Plot a curve for each row of `report` in `panels`, which has one panel per column.
 
     Returns:
         The legend's handles, which `format_title` labels. A row has several if its curves have
@@ -165,9 +165,6 @@ def plot_accuracy_curve(axes: Axes, records: list[Record], style_index: int, key
     """Plot the mean accuracy per phase of `records`, in a band of one standard deviation.
 
     `style_index` selects the marker and the line style, and the method's `key` the color.
-
-    Returns:
-        The line of the means.
     """
     class_counts = np.cumsum([len(phase) for phase in records[0].phases])
     accuracies = np.array([record.result["accuracies"] for record in records])  # (orders, phases)
@@ -205,7 +202,7 @@ def write_ablation_png(report: Report, path: Path) -> None:
 
 
 def collect_ablation_curves(report: Report, backbone: str, column: Column) -> AblationCurves:
-    """Return the curves of the panel for `backbone` and `column`."""
+    """Group the AIA cells of `backbone` and `column` into the curves of one panel."""
     curves: AblationCurves = defaultdict(dict)
     for row in report.rows:
         config = row.method.config
@@ -241,7 +238,7 @@ def plot_ablation_curves(axes: Axes, curves: AblationCurves) -> None:
 
 
 def make_png_panels(panel_count: int, panels_per_row: int) -> tuple[Figure, list[Axes]]:
-    """Return a figure for `save_png`, and its `panel_count` panels in row-major order."""
+    """Create a figure for `save_png`, with `panel_count` panels in row-major order."""
     panels_per_row = min(panels_per_row, panel_count)
     row_count = math.ceil(panel_count / panels_per_row)
     width = max(PNG_PANEL_WIDTH * panels_per_row, PNG_MIN_WIDTH)
@@ -252,7 +249,7 @@ def make_png_panels(panel_count: int, panels_per_row: int) -> tuple[Figure, list
 
 
 def make_line_style(index: int) -> dict[str, Any]:
-    """Return the keyword arguments of `Axes.plot` for the curve with this `index`."""
+    """The keyword arguments of `Axes.plot` for the curve at `index`."""
     return {
         "color": f"C{index}",
         "marker": MARKERS[index % len(MARKERS)],
@@ -271,12 +268,11 @@ def label_curve(line: Line2D, title: str, cells: Iterable[Cell]) -> None:
 
 
 def get_legend_label(handle: Artist) -> str:
-    """Return the label of `handle`, with control characters escaped."""
+    """The label of `handle`, with control characters escaped."""
     return escape_control_characters(str(handle.get_label()))
 
 
 def format_figure_title(report: Report) -> str:
-    """Return the table's title, followed by the notes of `report`."""
     return " ".join([f"{report.plan.table.title}.", *list_notes(report)])
 
 

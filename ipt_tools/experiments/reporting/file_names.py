@@ -7,18 +7,18 @@ from ipt_tools.experiments.plan import Plan
 from ipt_tools.experiments.reporting.report import Report
 from ipt_tools.hashing import hash_value
 
-MAX_FLAGS_LENGTH = 60  # In characters. The digest distinguishes flags that are truncated.
+MAX_FLAGS_LENGTH = 60  # Flags are truncated to this many characters. The digest covers them all.
 DIGEST_LENGTH = 6
 
 
 def build_report_stem(report: Report) -> str:
-    """Return the name of the files of `report`, without a suffix."""
+    """The name that the files of `report` share, without a suffix."""
     is_full_size = all(metadata.is_full_size for _, metadata in report.dataset_metadata)
     return build_file_stem(report.plan, is_full_size)
 
 
 def build_file_stem(plan: Plan, is_full_size: bool) -> str:
-    """Return the table name of `plan` with its flags. `is_full_size` describes its datasets.
+    """Join the table name of `plan` and its flags. `is_full_size` describes its datasets.
 
     Examples: table2, table2-seed1, table2-methods-ipt-<digest> and table2-scaled-epochs-1-<digest>.
     """

@@ -21,7 +21,7 @@ SECONDS_PER_UNIT = {"days": 86_400, "h": 3600, "min": 60}
 
 
 def format_dry_run(report: Report, schedule: Schedule) -> str:
-    """Return the estimated times of `schedule`: the encoding, then each row of `report`."""
+    """Tabulate the estimated times of `schedule`: the encoding, then each row of `report`."""
     options = report.plan.options
     device_types = [options.device.type, "cuda"]
     all_costs = list(schedule.costs.values())
@@ -40,7 +40,7 @@ def format_dry_run(report: Report, schedule: Schedule) -> str:
 
 
 def format_start_message(options: Options, schedule: Schedule) -> str:
-    """Return the number of ready runs in `schedule`, their estimated time and their hardware."""
+    """State the number of ready runs in `schedule`, their estimated time and their hardware."""
     costs = [schedule.costs[run] for run in schedule.ready]
     duration = format_duration(
         max(estimate_wall_seconds(costs, options.workers, options.device.type), 1)
@@ -77,14 +77,14 @@ def iter_training_estimates(
 
 
 def format_status_counts(runs: list[Run], schedule: Schedule) -> str:
-    """Return how many `runs` have each status in `schedule`, such as "12 ready, 3 done"."""
+    """Count `runs` by their status in `schedule`, as in "12 ready, 3 done"."""
     states = schedule.states
     counts = Counter(states[run].status.value if run in states else "done" for run in runs)
     return ", ".join(f"{count} {status}" for status, count in counts.items())
 
 
 def describe_hardware(options: Options, schedule: Schedule) -> str:
-    """Return the sentences that name the device of `options` and the worker count of `schedule`."""
+    """Name the backbone's device, and the number of workers for the runs on embeddings."""
     text = f"The backbone runs on {describe_device(options.device)}."
     worker_counts = [
         batch.worker_count for batch in schedule.batches if not batch.runs[0].method.images
@@ -95,7 +95,7 @@ def describe_hardware(options: Options, schedule: Schedule) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """Return `seconds` in the largest unit of which it has at least two, or "" if it is zero."""
+    """Express `seconds` in the largest unit of which it has at least two. Zero gives ""."""
     for unit, unit_seconds in SECONDS_PER_UNIT.items():
         if seconds >= 2 * unit_seconds:
             return f"{seconds / unit_seconds:.0f} {unit}"

@@ -37,7 +37,6 @@ INCREMENT_DEFINITION = "B$b$ Inc$k$: $b$ base classes, then $k$ classes per phas
 
 
 def format_latex_report(report: Report) -> str:
-    """Return the text of the .tex file of `report`."""
     table = report.plan.table
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     lines += [format_comment(note) for note in [table.title, *list_notes(report)]]
@@ -63,7 +62,7 @@ def format_latex_report(report: Report) -> str:
 def format_table(
     report: Report, columns: list[Column], metrics: list[str], label: str
 ) -> list[str]:
-    """Return the lines of a `table*` with `metrics` under each of one dataset's `columns`."""
+    """The lines of a `table*` with `metrics` under each of one dataset's `columns`."""
     return [
         "",
         r"\begin{table*}",
@@ -85,7 +84,7 @@ def format_table(
 
 
 def format_comment(text: str) -> str:
-    """Return `text` as a LaTeX comment on one line."""
+    """Make `text` a LaTeX comment, escaping line breaks so that none of it is typeset."""
     return f"% {escape_control_characters(text)}"
 
 
@@ -93,7 +92,7 @@ def format_comment(text: str) -> str:
 
 
 def format_caption(report: Report, columns: list[Column], metrics: list[str]) -> str:
-    """Return the caption of the table with `metrics` under one dataset's `columns`."""
+    """Describe the metrics, protocols, data and class orders of one dataset's `columns`."""
     dataset = columns[0].dataset
     sentences = []
     title = "The dataset"  # A custom dataset has only a path.
@@ -132,14 +131,14 @@ def format_caption(report: Report, columns: list[Column], metrics: list[str]) ->
 
 
 def get_protocol_definition(protocol: PaperProtocol | IncrementProtocol) -> str:
-    """Return the sentence that defines the column heading of `protocol`."""
+    """The sentence that defines the column heading of `protocol`."""
     if isinstance(protocol, PaperProtocol):
         return PROTOCOL_DEFINITIONS[protocol.name]
     return INCREMENT_DEFINITION
 
 
 def describe_orders(orders: Sequence[Order]) -> str:
-    """Return `orders` in words that need no knowledge of this project's keys or of any file."""
+    """Describe `orders` for a paper's reader, without this project's keys or any file name."""
     names = [order for order in orders if not isinstance(order, OrderFile)]
     podnet_numbers = [name.removeprefix("podnet") for name in names if name in PODNET]
     seeds = [name.removeprefix("seed") for name in names if name not in PODNET]
@@ -160,7 +159,7 @@ def describe_orders(orders: Sequence[Order]) -> str:
 
 
 def format_header(columns: list[Column], metrics: list[str]) -> list[str]:
-    """Return the header lines: each of `columns` spans the headings of all `metrics`."""
+    """The header lines, in which each of `columns` spans the headings of all `metrics`."""
     span = len(metrics)
     column_headings = []
     rules = []
@@ -177,12 +176,12 @@ def format_header(columns: list[Column], metrics: list[str]) -> list[str]:
 
 
 def format_heading(metric: str) -> str:
-    """Return the key `metric` with an uppercase first letter."""
+    """Uppercase the first letter of `metric`. `str.capitalize` would lowercase the others."""
     return metric[0].upper() + metric[1:]
 
 
 def format_row(report: Report, row: Row, columns: list[Column], metrics: list[str]) -> list[str]:
-    """Return a comment with `row` as the terminal prints it, and then its line of the table.
+    """A comment with `row` as the terminal prints it, and then its line of the table.
 
     The list is empty if none of `metrics` applies to `row`.
     """
@@ -198,7 +197,7 @@ def format_row(report: Report, row: Row, columns: list[Column], metrics: list[st
 
 
 def format_cell(report: Report, metric: str, row: Row, column: Column) -> str:
-    """Return the LaTeX of the cell of `row` and `column` for `metric`."""
+    """Typeset a cell's mean and deviation: the best accuracy in bold, a dagger if partial."""
     cell = report.compute_cell(metric, row, column)
     if not cell.values:
         return EMPTY_CELL
@@ -213,7 +212,7 @@ def format_cell(report: Report, metric: str, row: Row, column: Column) -> str:
 
 
 def find_best_rows(report: Report, metric: str, column: Column) -> list[Row]:
-    """Return the rows with the highest printed `metric` in `column`, excluding joint training."""
+    """Find the rows with the highest printed `metric` in `column`, excluding joint training."""
     printed_means = {}
     for row in report.rows:
         cell = report.compute_cell(metric, row, column)
@@ -223,5 +222,5 @@ def find_best_rows(report: Report, metric: str, column: Column) -> list[Row]:
 
 
 def join_cells(texts: list[str]) -> str:
-    """Return the line of a `tabular` whose cells are `texts`."""
+    """Join `texts` into one row of a `tabular`."""
     return " & ".join(texts) + r" \\"

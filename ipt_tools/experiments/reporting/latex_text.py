@@ -21,13 +21,13 @@ UNICODE_MACRO_DEFINITION = (
 
 
 def escape_text(text: str) -> str:
-    """Return LaTeX that prints `text`. It may need `UNICODE_MACRO_DEFINITION` before it."""
+    """Escape `text` for pdflatex. The result may need `UNICODE_MACRO_DEFINITION` before it."""
     escaped = escape_latex(unicodedata.normalize("NFC", text))
     return re.sub(r"[^\x00-\x7f]", lambda match: escape_character(match[0]), escaped)
 
 
 def escape_character(character: str) -> str:
-    """Return LaTeX that prints `character`, which is not ASCII."""
+    """The LaTeX that prints a non-ASCII `character`."""
     if character in GREEK_LETTERS:
         name = unicodedata.name(character).split()[-1].replace("LAMDA", "LAMBDA")
         command = name.capitalize() if character.isupper() else name.lower()

@@ -18,7 +18,8 @@ COLUMNS = {
     "table5": make_columns("cifar100", "PNI", 10, 50),
 }
 
-# By table and metric, then by method and backbone. The values follow `COLUMNS`, and may end early.
+# The keys are (table, metric), and then (method, backbone). Each list is in the order of `COLUMNS`,
+# and is shorter if the paper has no result for the last columns.
 RESULTS: dict[tuple[str, str], dict[tuple[str, str], list[float]]] = {
     ("table1", "AIA"): {
         ("baseline", B32): [78.05, 75.61, 68.37, 72.97, 69.37, 60.64, 93.69, 88.29],
@@ -93,7 +94,7 @@ RESULTS: dict[tuple[str, str], dict[tuple[str, str], list[float]]] = {
 
 
 def get_result(table_name: str, metric: str, row: Row, column: Column) -> float | None:
-    """Return the paper's value of `metric` in a cell of its table, or None if it reports none."""
+    """The paper's value of `metric` in a cell of its table, or None if it reports none."""
     paper_metric = metric.partition("-")[0]  # The paper's one FR serves FR-all and FR-own.
     values_by_row = RESULTS.get((table_name, paper_metric), {})
     values = values_by_row.get((row.method.paper, row.backbone), [])

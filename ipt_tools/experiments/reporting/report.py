@@ -29,7 +29,7 @@ class Report:
     states: Mapping[Run, RunState]  # A record supersedes the state of its run.
 
     def with_updates(self, records: Mapping[Run, Record], states: Mapping[Run, RunState]) -> Report:
-        """Return a copy with `records` and `states` added."""
+        """Copy the report, adding `records` and `states` to its own."""
         return Report(self.plan, {**self.records, **records}, {**self.states, **states})
 
     # ---- Progress ----
@@ -47,7 +47,6 @@ class Report:
 
     @cached_property
     def unfinished_states(self) -> dict[Run, RunState]:
-        """The states of the runs that have no record."""
         return {run: state for run, state in self.states.items() if run not in self.records}
 
     @property
@@ -65,12 +64,10 @@ class Report:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """The selected rows."""
         return deduplicate(row for row, _ in self.plan.cells)
 
     @cached_property
     def columns(self) -> list[Column]:
-        """The selected columns."""
         return deduplicate(column for _, column in self.plan.cells)
 
     @cached_property
@@ -79,7 +76,7 @@ class Report:
         return deduplicate((run.data.name, r.metadata) for run, r in self.shown_records.items())
 
     def get_runs(self, row: Row, column: Column) -> list[Run]:
-        """Return a cell's runs, without those whose order file repeats another of its orders."""
+        """A cell's runs, without those whose order file repeats another of its class orders."""
         runs = self.plan.cells[row, column]
         seen_record_names = set()
         duplicates = set()
@@ -91,11 +88,11 @@ class Report:
         return [run for run in runs if run not in duplicates]
 
     def get_records(self, row: Row, column: Column) -> list[Record]:
-        """Return the records of the finished runs in the cell of `row` and `column`."""
+        """The records of a cell's finished runs."""
         return [self.records[run] for run in self.get_runs(row, column) if run in self.records]
 
     def compute_cell(self, metric: str, row: Row, column: Column) -> Cell:
-        """Return the cell of `row` and `column` for `metric`, a key of `METRICS`."""
+        """Collect `metric`, a key of `METRICS`, over a cell's runs, with any paper value."""
         runs = self.get_runs(row, column)
         values = [compute_metric(metric, record, row) for record in self.get_records(row, column)]
         states = [self.unfinished_states[run] for run in runs if run in self.unfinished_states]
@@ -113,7 +110,7 @@ class Report:
         )
 
     def is_comparable_with_paper(self, row: Row, column: Column) -> bool:
-        """Return whether the cell of `row` and `column` has the paper's settings and data."""
+        """Whether the cell of `row` and `column` has the paper's settings and data."""
         if self.plan.options.format_flags(NONSTANDARD_FLAGS):
             return False
         for dataset, metadata in self.dataset_metadata:
@@ -167,7 +164,7 @@ class Report:
         return "" if any(has_dimension_mismatch(row, r) for r in records) else row.backbone
 
     def format_embeddings_path(self, path: Path) -> str:
-        """Return the file name of `path`, or all of it if two --embeddings files have that name."""
+        """The file name of `path`, or the whole path if two --embeddings files have that name."""
         paths = {
             other for other in self.plan.options.embeddings.values() if other.name == path.name
         }
@@ -175,16 +172,16 @@ class Report:
 
 
 def has_dimension_mismatch(row: Row, record: Record) -> bool:
-    """Return whether `record` is of embeddings that the backbone of `row` cannot produce."""
+    """Whether `record` used an embeddings file whose dimension is not that of `row.backbone`."""
     dimension = record.metadata.embedding_dim
     return dimension is not None and dimension != paper.EMBEDDING_DIMS.get(row.backbone, dimension)
 
 
 def format_dataset_title(dataset: str) -> str:
-    """Return the display name of `dataset`, such as "CIFAR-100"."""
+    """The display name of `dataset`, such as "CIFAR-100"."""
     return PUBLISHED_DATASETS[dataset].title if dataset in PUBLISHED_DATASETS else "Your data"
 
 
 def format_column_title(column: Column) -> str:
-    """Return the heading of `column`, such as "CIFAR-100 PHI 5"."""
+    """The heading of `column`, such as "CIFAR-100 PHI 5"."""
     return f"{format_dataset_title(column.dataset)} {column.setting}"

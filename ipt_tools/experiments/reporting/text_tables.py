@@ -15,7 +15,7 @@ type Grid = list[list[str]]  # The header row, then the other rows.
 
 
 def format_terminal_report(report: Report) -> str:
-    """Return the title, the notes and the tables of `report` as aligned text."""
+    """The title, the notes and the tables of `report` as aligned text."""
     parts = [
         "\n".join(
             map(escape_control_characters, [report.plan.table.title, *list_table_notes(report)])
@@ -26,7 +26,7 @@ def format_terminal_report(report: Report) -> str:
 
 
 def format_markdown_report(report: Report) -> str:
-    """Return the title, the notes and the tables of `report` as a Markdown document."""
+    """The title, the notes and the tables of `report` as a Markdown document."""
     parts = [f"# {escape_markdown(report.plan.table.title)}"]
     parts.append(escape_markdown(" ".join(list_table_notes(report))))
     for heading, grid in iter_grids(report):
@@ -59,7 +59,7 @@ def iter_grids(report: Report) -> Iterator[tuple[str, Grid]]:
 
 
 def describe_storage(method: Method) -> str:
-    """Return a description of what `method` stores between phases."""
+    """Describe what `method` stores between phases. For IPT, this follows from its `Config`."""
     config = method.config
     if config is None:
         return method.stores or "not stated"
@@ -69,14 +69,14 @@ def describe_storage(method: Method) -> str:
 
 
 def format_run_outcome(report: Report, run: Run) -> str:
-    """Return the progress line for `run`, which has just ended."""
+    """The progress line for `run`, which has just ended."""
     if record := report.records.get(run):
         return f"{run}: final accuracy {record.result['final_accuracy']:.2f}"
     return f"{run}: failed"
 
 
 def format_blocked_reasons(report: Report) -> str:
-    """Return why runs of `report` failed or could not start, with each reason listed once."""
+    """Explain why runs of `report` failed or could not start, listing each reason once."""
     run_counts = Counter(state for state in report.unfinished_states.values() if state.reason)
     lines = []
     for state, run_count in run_counts.items():

@@ -11,14 +11,14 @@ USER_ERROR_STATUS = 2
 
 
 def parse_positive_int(text: str) -> int:
-    """Return `text` as an integer above 0. This is an argparse type."""
+    """Parse `text` as an integer of at least 1, for argparse's `type=`."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected an integer above 0, got {text!r}")
     return int(text)
 
 
 def parse_nonnegative_int(text: str) -> int:
-    """Return `text` as an integer of at least 0."""
+    """Parse `text` as an integer of at least 0, for argparse's `type=`."""
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a non-negative integer, got {text!r}")
     return int(text)
@@ -31,8 +31,9 @@ def print_to_stderr(message: object) -> None:
 
 
 def format_user_error(error: BaseException) -> str:
-    """Return the message of an `error` that the user can fix, or "" if it is a bug."""
-    if type(error).__name__ == "OutOfMemoryError":  # By name, since torch is slow to import.
+    """The message for an `error` that the user can fix, or "" if `error` is a bug."""
+    # The type is compared by name, since torch is slow to import.
+    if type(error).__name__ == "OutOfMemoryError":
         return "the GPU ran out of memory: free some, lower the batch size, or pass --device cpu"
     if isinstance(error, ImportError | OSError | ValueError):
         return str(error)

@@ -15,10 +15,11 @@ from ipt_tools.plus.classifier import estimate_shared_covariance
 
 type Statistics = dict[str, Tensor]
 
-# Of the logistic regression
+# These configure the logistic regression of `JointLogistic`.
 MAX_ITERATIONS = 1000
 MIN_STD = 1e-6  # Keeps identical samples from causing a division by zero.
-L2_PENALTY = 30.0  # Against the summed loss, on features of variance 1. Chosen on held-out data.
+# The penalty is added to the summed loss, on features of variance 1. Held-out data chose its value.
+L2_PENALTY = 30.0
 
 
 class EmbeddingBaseline(Learner):
@@ -54,7 +55,7 @@ class EmbeddingBaseline(Learner):
     def _update_statistics(
         self, x: Tensor, y: Tensor, new_classes: list[Label], text: Text | None
     ) -> Statistics:
-        """Return the statistics after a phase of `x` (N, D), whose `y` index `new_classes`."""
+        """Compute the statistics after a phase of `x` (N, D), whose `y` index `new_classes`."""
 
     def _scores(self, inputs: Inputs) -> Tensor:
         x = self._normalize_inputs(inputs)
@@ -65,12 +66,12 @@ class EmbeddingBaseline(Learner):
         return ipt.embed_inputs(inputs, embedding_dim=embedding_dim).cpu()
 
     def _append_classes(self, key: str, new_values: Tensor) -> Tensor:
-        """Return the statistic `key` of the old classes, followed by `new_values`."""
+        """Concatenate the old classes' statistic `key` with the new classes' `new_values`."""
         return torch.cat([self.statistics[key], new_values]) if self.statistics else new_values
 
 
 def compute_class_means(x: Tensor, y: Tensor) -> Tensor:
-    """Return the mean (K, D) of `x` (N, D) for each class index in `y`."""
+    """Average the samples `x` (N, D) by their class index `y`, into means (K, D)."""
     counts = y.bincount()
     sums = x.new_zeros(len(counts), x.shape[1]).index_add(0, y, x)
     return sums / counts[:, None]
@@ -111,7 +112,11 @@ class LinearDiscriminant(EmbeddingBaseline):
         }
 
     def _scores(self, inputs: Inputs) -> Tensor:
-        """Return x S^-1 m - m S^-1 m / 2 for each class mean m, with both centered on all means."""
+        """The Gaussian log-densities (N, C) of `inputs`, up to a term that all classes share.
+
+        For a sample x and a class mean m, both centered on the average of the means, that is
+        x S^-1 m - m S^-1 m / 2, where S is the shared covariance.
+        """
         x = self._normalize_inputs(inputs)
         center = self.statistics["vectors"].double().mean(dim=0)
         means = self.statistics["vectors"] - center
@@ -137,9 +142,9 @@ class JointLogistic(EmbeddingBaseline):
         if len(new_classes) > 1:
             regression = LogisticRegression(alpha=L2_PENALTY, max_iter=MAX_ITERATIONS)
             regression.fit((x - center).div_(std).numpy(), y.numpy())
-            fitted_count = len(regression.coef_)  # Of two classes, the first keeps the logit 0.
+            fitted_count = len(regression.coef_)  # With two classes, the first has the logit 0.
             weights[-fitted_count:] = torch.from_numpy(regression.coef_)
             bias[-fitted_count:] = torch.from_numpy(regression.intercept_)
-        # The standardization is folded into the weights, so that they apply to plain embeddings.
+        # The standardization is folded into the weights, so that `_scores` need not repeat it.
         vectors = weights / std
         return {"vectors": vectors, "bias": bias - vectors @ center}

@@ -1,4 +1,4 @@
-"""Escaping a user's text for a terminal, CSV, Markdown or LaTeX, so that it stays text."""
+"""Escapes a user's text for a terminal, CSV, Markdown or LaTeX, and formats terminal tables."""
 
 import re
 from collections.abc import Sequence
@@ -14,34 +14,32 @@ LATEX_ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
-    # A line break just before one of these two would take it as its own option.
+    # Right after LaTeX's line break command, these two would be parsed as its options.
     "[": "{[}",
     "*": "{*}",
 }
 
 
 def escape_control_characters(text: str) -> str:
-    """Return `text` with each control character, such as a tab or a newline, as its escape."""
+    """Replace each control character in `text`, such as a newline, by its backslash escape."""
     return CONTROL_CHARACTER.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
 def escape_csv(text: str) -> str:
-    """Return `text`, after an apostrophe if a spreadsheet would read it as a formula."""
+    """Prefix `text` with an apostrophe if a spreadsheet would read it as a formula."""
     return f"'{text}" if FORMULA_START.match(text) else text
 
 
 def escape_markdown(text: str) -> str:
-    """Return `text` with Markdown's special characters escaped."""
     return escape_control_characters(text).translate(str.maketrans(MARKDOWN_ESCAPES))
 
 
 def escape_latex(text: str) -> str:
-    """Return `text` with LaTeX's special characters escaped."""
     return escape_control_characters(text).translate(str.maketrans(LATEX_ESCAPES))
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
-    """Return `rows` as lines for a terminal, with each column as wide as its widest cell."""
+    """Align `rows` for a terminal: escape each cell, and pad it to its column's widest."""
     escaped_rows = [[escape_control_characters(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*escaped_rows, strict=True)]
     lines = []

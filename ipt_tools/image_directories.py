@@ -1,4 +1,4 @@
-"""Finding the images, class directories and splits in a directory tree.
+"""Finds the images, class directories and splits in a directory tree.
 
 docs/data.md specifies the layouts that are accepted and those that are rejected.
 """
@@ -23,7 +23,7 @@ HEIC_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftypmif1")  # Bytes 4 to 11 of th
 MAX_IMAGE_PIXELS = 250_000_000  # Pillow warns above this limit, and raises above twice the limit.
 IGNORED_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
 
-# Generic names of a directory that contains all of a dataset's or a class's images.
+# These generic names usually denote all of a dataset's or a class's images, and not a class.
 CONTAINER_NAMES = {"images", "imgs", "jpegimages", "data", "dataset"}
 SPLIT_BY_KEYWORD = {
     "train": "train",
@@ -58,7 +58,7 @@ def configure_pillow() -> None:
 
 
 def normalize_unicode(name: str) -> str:
-    """Return `name` in Unicode NFC. macOS may store "é" as "e" and a combining accent."""
+    """Convert `name` to Unicode NFC. macOS may store "é" as "e" and a combining accent."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -66,7 +66,7 @@ def normalize_unicode(name: str) -> str:
 
 
 def find_images(directory: Path, root: Path | None = None) -> Iterator[Path]:
-    """Return an iterator over the image paths at any depth in `directory`, sorted by name.
+    """Iterate lazily over the image paths at any depth in `directory`, sorted by name.
 
     Symbolic links are followed, except to a directory already visited, to `root`, or to an
     ancestor of `directory` or `root`.
@@ -89,7 +89,7 @@ def find_images(directory: Path, root: Path | None = None) -> Iterator[Path]:
 
 
 def list_subdirectories(directory: Path) -> list[Path]:
-    """Return the subdirectories of `directory`, sorted, except ignored ones and cyclic links."""
+    """The subdirectories of `directory`, sorted, except ignored ones and cyclic links."""
     subdirectories = []
     for entry in _list_entries(directory):
         path = directory / entry.name
@@ -99,7 +99,7 @@ def list_subdirectories(directory: Path) -> list[Path]:
 
 
 def _list_entries(directory: Path) -> list[os.DirEntry[str]]:
-    """Return the entries of `directory`, sorted, except hidden ones and `IGNORED_NAMES`."""
+    """The entries of `directory`, sorted, except hidden ones and `IGNORED_NAMES`."""
     entries = []
     for entry in os.scandir(directory):  # A DirEntry caches its file type, which saves a stat call.
         if not entry.name.startswith(".") and entry.name.lower() not in IGNORED_NAMES:
@@ -108,7 +108,7 @@ def _list_entries(directory: Path) -> list[os.DirEntry[str]]:
 
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
-    """Return whether `entry` is an image file, by its extension or, failing that, its header."""
+    """Whether `entry` is an image file, by its extension or, failing that, its header."""
     if entry.is_symlink() and not os.path.exists(entry):
         return True  # A broken link counts as an image, so that loading it reports the error.
     if not entry.is_file():
@@ -118,7 +118,7 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
 
 
 def _has_image_header(path: str) -> bool:
-    """Return whether the file at `path` starts with the header of an image format."""
+    """Whether the file at `path` starts with the signature of HEIC or of a Pillow image format."""
     with open(path, "rb") as file:
         if file.read(12)[4:] in HEIC_SIGNATURES:
             return True
@@ -135,7 +135,7 @@ def _has_image_header(path: str) -> bool:
 
 
 def find_images_by_class(root: Path, *, skip_empty: bool = False) -> dict[str, list[Path]]:
-    """Return the image paths of each class, by the NFC name of its directory.
+    """Group the image paths in `root` by class, which is the NFC name of their subdirectory.
 
     Args:
         root: The directory that contains one subdirectory per class.
@@ -215,7 +215,7 @@ def _reject_nested_classes(root: Path, images_by_directory: Mapping[Path, Sequen
 
 
 def _is_alphabetical_index(directory: Path) -> bool:
-    """Return whether `directory` is like the `a` of `a/abbey` and `a/airport`."""
+    """Whether `directory` only groups classes by initial, as `a` does `a/abbey` and `a/airport`."""
     if len(directory.name) > 1 or not directory.name.isalpha():
         return False
     if any(_is_image(entry) for entry in _list_entries(directory)):
@@ -225,12 +225,12 @@ def _is_alphabetical_index(directory: Path) -> bool:
 
 
 def _can_be_classes(directories: Sequence[Path]) -> bool:
-    """Return whether there are several `directories`, and they are not named by date."""
+    """Whether there are several `directories`, and they are not named by date."""
     return len(directories) > 1 and not _are_dates(directories)
 
 
 def _are_dates(directories: Sequence[Path]) -> bool:
-    """Return whether at least half of `directories` are named by date, as parts of a class are."""
+    """Whether at least half of `directories` are named by date, as one class's parts may be."""
     dated = [path for path in directories if DATE_PATTERN.fullmatch(path.name)]
     return 2 * len(dated) >= len(directories)
 
@@ -239,7 +239,7 @@ def _are_dates(directories: Sequence[Path]) -> bool:
 
 
 def find_split_directories(root: Path) -> dict[str, Path]:
-    """Return the split directories in `root` by "train", "test" or "val", or {} if it has none.
+    """Map "train", "test" and "val" to those split directories that `root` has, if any.
 
     The names of splits differ only in their keyword, as `seg_train` and `seg_test` do. So
     `bullet_train` and `test_tube` are classes, and so is `train` beside `bus`.
@@ -271,7 +271,7 @@ def find_split_directories(root: Path) -> dict[str, Path]:
 
 
 def find_test_directories(root: Path, class_names: Collection[str]) -> list[Path]:
-    """Return those of the test and validation splits in `root`, in that order, that are labeled.
+    """Select the labeled ones of the test and validation splits in `root`, in that order.
 
     A split is labeled if it has several subdirectories, or one that is in `class_names`. A single
     other subdirectory, such as images/ or unknown/, is not a class.
@@ -287,7 +287,7 @@ def find_test_directories(root: Path, class_names: Collection[str]) -> list[Path
 
 
 def find_test_images(directory: Path, class_names: Collection[str]) -> dict[str, list[Path]]:
-    """Return the image paths of each class in the test split `directory`, by class name.
+    """Group the image paths in the test split `directory` by class, skipping empty classes.
 
     Raises:
         ValueError: If it has a class that is not in `class_names`, the training classes.
@@ -299,7 +299,7 @@ def find_test_images(directory: Path, class_names: Collection[str]) -> dict[str,
 
 
 def unwrap_nested_directory(directory: Path) -> Path:
-    """Return `directory/<its own name>` if that is its only subdirectory, or else `directory`.
+    """Descend into `directory/<its own name>` if that is the only subdirectory of `directory`.
 
     Archives, especially Kaggle's, often extract to `name/name/`.
     """

@@ -1,4 +1,4 @@
-"""Why a backbone cannot be loaded, in one line, from the errors that open_clip wraps."""
+"""Explains in one line why a backbone cannot be loaded, from the errors that open_clip wraps."""
 
 import logging
 import os
@@ -14,13 +14,13 @@ lazy from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 import ipt
 
 OPEN_CLIP_CONFIG = "open_clip_config.json"
-CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pth")  # Of a "local-dir:" model.
+CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pth")  # A "local-dir:" model's weights have these.
 HUB_LOCK_LOGGER = "huggingface_hub.utils._fixes"  # It logs a wait for a lock at the level INFO.
 
 
 @contextmanager
 def explain_load_errors(name: str, weights: ipt.File) -> Iterator[None]:
-    """Give the cause if the block cannot load `name` with `weights`. Log any wait for a lock."""
+    """Report the root cause if the block cannot load `name` with `weights`. Log lock waits."""
 
     def is_below_error_level(record: logging.LogRecord) -> bool:
         return record.levelno < logging.ERROR  # open_clip logs each error that it also raises.
@@ -28,7 +28,7 @@ def explain_load_errors(name: str, weights: ipt.File) -> Iterator[None]:
     lock_logger = logging.getLogger(HUB_LOCK_LOGGER)
     model_logger = logging.getLogger(open_clip.create_model.__module__)
     previous_level = lock_logger.level
-    outer_error = sys.exception()  # One that the caller is handling is not a cause.
+    outer_error = sys.exception()  # An error that the caller is handling is not a cause.
     lock_logger.setLevel(logging.INFO)
     model_logger.addFilter(is_below_error_level)
     try:

@@ -13,7 +13,7 @@ from ipt_tools.console import print_to_stderr
 
 LOCK_FILE_MODE = 0o666  # Taking a lock needs write access to its file, which holds no data.
 SILENT_WAIT_SECONDS = 1  # A longer wait is reported.
-NO_TIMEOUT = -1  # filelock's value
+NO_TIMEOUT = -1  # With this timeout, filelock waits indefinitely.
 KERNEL_ENOTSUPP = 524  # Linux's internal code, which some cluster file systems return.
 NO_FLOCK_ERRORS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, KERNEL_ENOTSUPP)
 
@@ -59,7 +59,7 @@ def acquire_lock(path: Path, stack: ExitStack, timeout: float) -> None:
             stack.enter_context(SoftFileLock(f"{path}.soft").acquire(timeout))
         elif isinstance(error, PermissionError) and path.is_file(follow_symlinks=False):
             # In a sticky directory, FileLock rejects another user's file, which only that user can
-            # delete. Commands cooperate, so the same flock on a plain descriptor serves.
+            # delete. Commands cooperate, so the same flock on a plain descriptor suffices.
             descriptor = os.open(path, os.O_RDWR)
             stack.callback(os.close, descriptor)
             if not lock_descriptor(descriptor, blocking=timeout == NO_TIMEOUT):
@@ -69,13 +69,13 @@ def acquire_lock(path: Path, stack: ExitStack, timeout: float) -> None:
 
 
 def share_lock_file(descriptor: int) -> None:
-    """Let every user lock the file of `descriptor`, if it is ours and its mount has modes."""
+    """Let every user lock the file of `descriptor`, if we own it and its mount allows chmod."""
     with suppress(OSError):
         os.fchmod(descriptor, LOCK_FILE_MODE)
 
 
 def remove_temporary_files(path: Path) -> None:
-    """Delete what killed writes to `path` have left. Hold the lock that excludes other writers."""
+    """Delete the temporary files of killed writes to `path`. The caller must hold its lock."""
     target = path.resolve()
     for temp_path in target.parent.glob(f"{ipt.get_temp_prefix(target)}-*.tmp"):
         with suppress(OSError):

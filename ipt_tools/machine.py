@@ -9,7 +9,7 @@ from pathlib import Path
 import joblib
 import torch
 
-DEFAULT_MEMORY_BYTES = 8e9  # On Windows, where Python does not report it.
+DEFAULT_MEMORY_BYTES = 8e9  # This is assumed on Windows, where Python does not report memory.
 PROCESS_CGROUPS_PATH = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 SLURM_UNIT_BYTES = 2**20
@@ -17,13 +17,13 @@ SLURM_UNIT_BYTES = 2**20
 
 @cache
 def count_cores() -> int:
-    """Return the usable cores. Unlike `os.process_cpu_count`, joblib knows of CPU quotas."""
+    """The number of usable cores. Unlike `os.process_cpu_count`, joblib respects CPU quotas."""
     return int(joblib.cpu_count())
 
 
 @cache
 def read_memory_limit() -> float:
-    """Return the least of the machine's, the control groups' and a SLURM job's memory, in bytes."""
+    """The usable memory in bytes: the lowest of the physical, cgroup and SLURM job limits."""
     if not hasattr(os, "sysconf"):
         return DEFAULT_MEMORY_BYTES
     physical_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -49,7 +49,7 @@ def read_cgroup_limits() -> Iterator[int]:
 
 
 def read_slurm_limit() -> int:
-    """Return the bytes that a SLURM job requested, or 0. Some clusters use no control group."""
+    """The bytes that a SLURM job requested, or 0 outside one. Some clusters set no cgroup."""
     per_node = int(os.environ.get("SLURM_MEM_PER_NODE", 0))
     per_core = int(os.environ.get("SLURM_MEM_PER_CPU", 0))
     core_count = int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
@@ -57,7 +57,7 @@ def read_slurm_limit() -> int:
 
 
 def describe_device(device: torch.device) -> str:
-    """Return the model name of a CUDA `device`, or a CPU's instruction set and thread count."""
+    """The model name of a CUDA `device`, or a CPU's instruction set and thread count."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     architecture = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"

@@ -24,7 +24,7 @@ from ipt_tools.plus import IPTPlus
 
 TRIAL_COUNT = 5
 FEW_SHOT_SIZES = (1, 2, 5, 20)  # Images per class.
-MINORITY_SIZES = (1, 5, 20)  # Images of one class, against all those of a similar class.
+MINORITY_SIZES = (1, 5, 20)  # Images of the minority class. The majority class has all of its own.
 CALIBRATION_CASES = ((10, 20), (50, 5), (50, 20), (50, 100))  # Class count, images per class.
 CALIBRATION_BIN_COUNT = 10
 BATCH_COUNT = 10  # The number of `learn` calls that the training set is split into.
@@ -45,7 +45,7 @@ class Trial:
         self.text = np.array([dataset.text[label] for label in self.classes])
 
     def train_model(self, counts: Mapping[Any, int | None], use_names: bool = True) -> IPTPlus:
-        """Return a model of `counts[label]` random images of each class. None selects all."""
+        """Train IPT+ on `counts[label]` random images of each class. None selects all."""
         indices: list[int] = []
         for label, count in counts.items():
             indices.extend(self.rng.permutation(np.flatnonzero(self.y == label))[:count])
@@ -54,12 +54,12 @@ class Trial:
         return model
 
     def measure_accuracy(self, model: Any, classes: Sequence[Any] = ()) -> float:
-        """Return the test accuracy of `model` on `classes`, by default all of its own."""
+        """The test accuracy of `model` in percent, on `classes` or else on all of its own."""
         x, y, _ = self.dataset.test.select_classes(classes or model.classes)
         return float(100 * np.equal(model.predict(x), y).mean())
 
     def make_text_variants(self) -> dict[str, Any]:
-        """Return text embeddings (C, D) by kind. Meaningless ones mix the real ones at random."""
+        """Build text embeddings (C, D) by kind. Meaningless ones are random mixes of real ones."""
         real = self.text
         mixing = self.rng.normal(size=(len(real), len(real))) / len(real) ** 0.5
         random = real.mean(axis=0) + mixing @ (real - real.mean(axis=0))
@@ -82,7 +82,7 @@ class Trial:
                 yield f"{size} images per class, {kind} names", self.measure_accuracy(model)
 
     def measure_imbalance(self, pairs: Sequence[Sequence[Any]]) -> Results:
-        """Each class in `pairs` is the minority class once."""
+        """Measure minority recall and accuracy, with each class in `pairs` as the minority once."""
         ordered_pairs = [ordered for pair in pairs for ordered in (pair, pair[::-1])]
         for size in MINORITY_SIZES:
             case = f"{size} images against all of a similar class"

@@ -1,4 +1,4 @@
-"""A pool of worker processes, in which the death of a worker fails only the call that it had.
+"""A pool of worker processes, in which a worker's death fails only the call that it was running.
 
 The workers of `ProcessPoolExecutor` share one result pipe, so one death fails every pending call.
 There and in Pebble's pool, a death in the middle of a message blocks the reader forever.
@@ -61,7 +61,7 @@ class ProcessPool(ThreadPoolExecutor):
         """Run `call`, a function with its args and kwargs, in the current thread's worker."""
         connection = self._connect_to_worker()
         with self.send_lock:
-            message = pickle.dumps(call)  # An error here is the call's, not the pipe's.
+            message = pickle.dumps(call)  # A pickling error must not be suppressed as a pipe error.
             with suppress(OSError):  # If the worker is dead, receiving fails too.
                 connection.send_bytes(message)
             del message
@@ -77,7 +77,7 @@ class ProcessPool(ThreadPoolExecutor):
         return result
 
     def _connect_to_worker(self) -> Connection:
-        """Return the pipe to the current thread's worker, starting one if none is alive."""
+        """Get the pipe to the current thread's worker, starting a worker if none is alive."""
         thread_id = threading.get_ident()
         with self.workers_lock:
             if self.is_killed:
@@ -88,7 +88,7 @@ class ProcessPool(ThreadPoolExecutor):
 
 
 def start_worker() -> tuple[multiprocessing.Process, Connection]:
-    """Return a new worker process and the parent's end of its pipe."""
+    """Start a worker process, and return it with the parent's end of its pipe."""
     if hasattr(signal, "pthread_sigmask"):
         # The worker inherits this thread's mask, so Ctrl-C cannot interrupt its imports.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
@@ -104,7 +104,7 @@ def run_worker(connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent kills the workers.
     tqdm.set_lock(threading.RLock())  # Its default semaphore would leak from a killed worker.
     torch.set_num_threads(1)
-    os.environ |= dict.fromkeys(THREAD_VARIABLES, "1")  # For libraries that load later.
+    os.environ |= dict.fromkeys(THREAD_VARIABLES, "1")  # This limits libraries that load later.
     configure_pillow()
     threading.Thread(target=exit_with_parent, daemon=True).start()
     with suppress(OSError):  # The parent has died.
@@ -113,7 +113,7 @@ def run_worker(connection: Connection) -> None:
 
 
 def execute_next_call(connection: Connection) -> tuple[Any, Exception | None] | None:
-    """Return the result and the error of the next call on `connection`, or None at the end."""
+    """Run the next call on `connection`. Return (result, error), or None if told to stop."""
     try:
         call = connection.recv()
         if call is None:
@@ -121,7 +121,8 @@ def execute_next_call(connection: Connection) -> tuple[Any, Exception | None] | 
         function, args, kwargs = call
         return function(*args, **kwargs), None
     except Exception as error:
-        error.add_note(f"In a worker process:\n{traceback.format_exc()}")  # Pickling drops it.
+        # Pickling drops the traceback, so a note carries it.
+        error.add_note(f"In a worker process:\n{traceback.format_exc()}")
         return None, error
 
 

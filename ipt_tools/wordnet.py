@@ -14,14 +14,14 @@ NAME_OVERRIDES = {"n04008634": "projectile", "n04355933": "sunglass"}
 
 @cache
 def load_imagenet_names() -> dict[str, str]:
-    """Return open_clip's name for each of the 1,000 ImageNet classes, by WordNet id, sorted."""
+    """Map the sorted WordNet ids of the 1,000 ImageNet classes to open_clip's names for them."""
     names = dict(zip(ImageNetInfo().label_names(), IMAGENET_CLASSNAMES, strict=True))
     return names | NAME_OVERRIDES
 
 
 @cache
 def load_wordnet_names() -> dict[str, str]:
-    """Return the name of each ImageNet-21k class, by WordNet id.
+    """Map the WordNet id of each ImageNet-21k class to its name.
 
     It is the name from `load_imagenet_names` if there is one, or else the first WordNet synonym.
     """

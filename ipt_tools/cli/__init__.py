@@ -18,7 +18,7 @@ from pathlib import Path
 
 from ipt_tools.console import parse_positive_int, report_user_error
 
-# Lazy, since importing torch takes seconds and `--help` does not need it.
+# These are lazy, since importing torch takes seconds and `--help` does not need it.
 lazy from ipt_tools.cli.edit import run_learn, run_remove, run_rename
 lazy from ipt_tools.cli.inference import run_evaluate, run_info, run_predict
 lazy from ipt_tools.image_directories import configure_pillow
@@ -32,8 +32,8 @@ SUBCOMMAND_HELP = {
     "evaluate": "print the accuracy on class directories, and the most frequent confusions",
     "info": "describe a model",
 }
-EXIT_INTERRUPTED = 130  # As a shell reports SIGINT.
-EXIT_BROKEN_PIPE = 141  # As a shell reports SIGPIPE.
+EXIT_INTERRUPTED = 130  # A shell reports this status after SIGINT.
+EXIT_BROKEN_PIPE = 141  # A shell reports this status after SIGPIPE.
 
 
 def parse_probability(text: str) -> float:
@@ -99,7 +99,7 @@ def run_subcommand(args: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # In a notebook, it is not.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A notebook's stdout cannot be reconfigured.
         encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
         if getattr(args, "csv", False):  # The csv module writes its own line endings.

@@ -16,7 +16,7 @@ class ClassDiff:
 
     name: str
     entry: Entry
-    images: ImageSet  # In its directory.
+    images: ImageSet  # The images in the class's directory.
     added: ImageSet  # Those of `images` that are not in `entry`. Another class may have them.
     moved_to: dict[str, ImageSet]  # Those of `entry` that are in other directories, by class name.
 
@@ -35,7 +35,7 @@ class ClassDiff:
 
 
 def compute_diffs(entries: Mapping[str, Entry], directories: Directories) -> list[ClassDiff]:
-    """Return the diff of each class in `directories` or in `entries`."""
+    """Compare `directories` with the manifest's `entries`, for each class that is in either."""
     class_by_hash = {key: name for name, images in directories.items() for key in images}
     diffs = []
     for name in dict.fromkeys([*directories, *entries]):
@@ -54,7 +54,7 @@ def compute_diffs(entries: Mapping[str, Entry], directories: Directories) -> lis
 def detect_renames(
     entries: Mapping[str, Entry], class_names: Collection[str], directories: Directories
 ) -> dict[str, str]:
-    """Return the new name of each class in `entries` whose directory was renamed.
+    """Map each class in `entries` whose directory was renamed to its new name.
 
     Such a class has no directory, and most of its images are in one that is not in `class_names`.
     """
@@ -71,7 +71,7 @@ def detect_renames(
 
 
 def find_label_conflicts(directories: Directories) -> list[str]:
-    """Return an error message for each image that is in more than one of `directories`."""
+    """List an error message for each image that is in more than one of `directories`."""
     seen: ImageSet = {}
     errors = []
     for images in directories.values():

@@ -72,7 +72,7 @@ def edit_model(args: Namespace) -> Iterator[TrackedModel]:
 
 
 def is_read_only(path: Path) -> bool:
-    """Return whether `path` is write-protected. An atomic save would replace it regardless."""
+    """Whether `path` is write-protected. An atomic save would replace it regardless."""
     if not path.exists():
         return False
     is_protected = not path.stat().st_mode & stat.S_IWUSR  # For root, `os.access` is always true.

@@ -48,7 +48,7 @@ class HashedImage:
 
 
 def hash_images(paths: list[Path], cache: Mapping[str, str]) -> list[HashedImage]:
-    """Return the hashes of each of `paths`. `cache` maps known file hashes to pixel hashes.
+    """Hash the files at `paths` on threads. `cache` maps known file hashes to pixel hashes.
 
     A file that cannot be read or decoded gets a placeholder hash. Encoding it reports the error.
     """
@@ -70,7 +70,7 @@ def hash_images(paths: list[Path], cache: Mapping[str, str]) -> list[HashedImage
 
 
 def hash_pixels(data: bytes, known_hashes: Container[str] = ()) -> str:
-    """Return the hash of the pixels in the image file `data`, ignoring all of its metadata.
+    """Hash the pixels in the image file `data`, ignoring all of its metadata.
 
     Models of version 0.4 hold the hash of a TIFF or a HEIC with its orientation applied. That hash
     is returned instead if only it is among `known_hashes`.
@@ -85,9 +85,10 @@ def hash_pixels(data: bytes, known_hashes: Container[str] = ()) -> str:
 
 
 def undo_orientation(image: Image.Image, data: bytes) -> Image.Image:
-    """Return the pixels of `image`, opened from `data`, in the orientation of their storage.
+    """Restore `image`, opened from `data`, to the orientation in which its pixels are stored.
 
-    Only the TIFF and HEIF decoders apply the orientation. Without one, `image` is returned.
+    Only the TIFF and HEIF decoders apply an orientation. If none was applied, the result is
+    `image` itself.
     """
     if image.format == "TIFF":
         orientation = image.getexif().get(ExifTags.Base.Orientation)

@@ -21,11 +21,11 @@ from ipt_tools.console import print_to_stderr
 from ipt_tools.formatting import escape_control_characters, escape_csv, format_table
 from ipt_tools.image_directories import find_images, find_images_by_class, normalize_unicode
 
-BATCH_SIZE = 256  # Images that are scored before any of them is printed.
+BATCH_SIZE = 256  # This many images are scored before any of them is printed.
 MIN_INLIER_PROBABILITY = 1e-20  # At 0, every class would score 0 and their ranking would be lost.
 SCORE_DECIMALS = 4
-MAX_CONFUSIONS = 10  # That `evaluate` lists.
-MIN_SCORES = (0.1, 0.3, 0.5, 0.7, 0.9)  # At which `evaluate --unknown` reports acceptance.
+MAX_CONFUSIONS = 10  # `evaluate` lists at most this many pairs of confused classes.
+MIN_SCORES = (0.1, 0.3, 0.5, 0.7, 0.9)  # `evaluate --unknown` reports acceptance at each of these.
 
 
 def compute_probabilities(model: Model, paths: list[Path]) -> Tensor:
@@ -199,7 +199,7 @@ def print_accuracy(confusion: Counter[tuple[str, str]]) -> None:
 
 
 def count_training_images(model: Model, paths: Iterable[Path]) -> int:
-    """Return how many of `paths` are in the manifest of `model`, under any class."""
+    """Count the `paths` whose pixels are in the manifest of `model`, under any class."""
     manifest = Manifest(model.notes, model.state_dict())
     if not manifest.entries:
         return 0

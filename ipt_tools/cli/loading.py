@@ -16,7 +16,7 @@ DEFAULT_WEIGHTS = "openai"
 
 
 def open_model(args: Namespace, require_backbone: bool = True) -> Model:
-    """Return the model saved at `args.model`, with its weights from `args.weights` if given."""
+    """Load the model at `args.model`, with its backbone's weights from `args.weights` if given."""
     no_backbone_message = f"{args.model} was trained on embeddings, so it cannot encode images"
     backbone = None
     if args.weights:
@@ -30,7 +30,7 @@ def open_model(args: Namespace, require_backbone: bool = True) -> Model:
 
 
 def open_or_create_model(args: Namespace) -> Model:
-    """Return the model for `ipt learn`: a new one, or a saved one that agrees with `args`."""
+    """Create the model for `ipt learn`, or open the saved one and check it against `args`."""
     if not args.model.exists():
         name = args.backbone or DEFAULT_BACKBONE
         weights = args.weights or DEFAULT_WEIGHTS
@@ -58,7 +58,7 @@ def open_or_create_model(args: Namespace) -> Model:
 
 
 def find_image_errors(paths: Iterable[Path]) -> dict[Path, str]:
-    """Return the error message for each of `paths` that cannot be loaded as an image."""
+    """Map each of `paths` that cannot be loaded as an image to its error message."""
     errors = {}
     for path in paths:
         try:

@@ -20,16 +20,16 @@ class Fingerprint:
     """Identifies the learned state of a class, whatever its label."""
 
     count: int = 0  # The number of samples. IPT does not count them, and has 0.
-    state_hash: str = ""  # Of vectors that change only if this class is trained.
+    state_hash: str = ""  # It hashes vectors that change only if this class is trained.
 
 
 @dataclass(frozen=True)
 class Entry:
     """The training images of one class."""
 
-    hashes: dict[str, str] = field(default_factory=dict)  # From file hash to pixel hash.
+    hashes: dict[str, str] = field(default_factory=dict)  # Maps file hashes to pixel hashes.
     is_complete: bool = True  # False if the Python API has added images.
-    fingerprint: Fingerprint = Fingerprint()  # As of the last save.
+    fingerprint: Fingerprint = Fingerprint()  # The class's fingerprint at the last save.
 
     @property
     def pixel_hashes(self) -> set[str]:
@@ -43,8 +43,8 @@ class Manifest:
     """The manifest in a model's `notes`, matched to the classes in its `state` dict.
 
     Attributes:
-        entries: By current label. A class that the Python API created, or removed images from, has
-            no entry: it is *untracked*.
+        entries: The entry of each class, by current label. A class that the Python API created, or
+            removed images from, has no entry: it is *untracked*.
         orphans: The entries of classes that the Python API removed or merged, by former label.
     """
 
@@ -57,22 +57,22 @@ class Manifest:
         self.entries: dict[Label, Entry] = {}
         self.orphans: dict[Label, Entry] = {}
         for label, entry in list(unmatched.items()):
-            if entry.fingerprint == current.get(label):  # Unchanged.
+            if entry.fingerprint == current.get(label):  # The class is unchanged.
                 self.entries[label] = unmatched.pop(label)
             elif label not in current and entry.fingerprint not in current.values():
                 self.orphans[label] = unmatched.pop(label)
 
         for label, fingerprint in current.items():
             old_labels = [old for old in unmatched if unmatched[old].fingerprint == fingerprint]
-            if old_labels and label not in self.entries:  # Renamed.
+            if old_labels and label not in self.entries:  # The class was renamed.
                 self.entries[label] = unmatched.pop(old_labels[0])
 
         for label in (current.keys() - self.entries.keys()) & unmatched.keys():
-            if current[label].count > unmatched[label].fingerprint.count:  # Extended.
+            if current[label].count > unmatched[label].fingerprint.count:  # It has gained samples.
                 self.entries[label] = replace(unmatched[label], is_complete=False)
 
     def identify_images(self, paths: Iterable[Path]) -> dict[Path, HashedImage]:
-        """Return the hashes of `paths`, decoding only the files without a recorded pixel hash.
+        """Hash the images at `paths`, decoding only the files without a recorded pixel hash.
 
         Where an entry has a placeholder (see `parse_entry`), the pixel hash replaces it.
         """
@@ -89,13 +89,13 @@ class Manifest:
         return {image.path: image for image in images}
 
     def serialize(self, state: Mapping[str, Any]) -> dict[Label, Any]:
-        """Return the value for NOTES_KEY, with the fingerprints of the classes in `state`."""
+        """Build the value for NOTES_KEY, with the fingerprints of the classes in `state`."""
         current = compute_fingerprints(state)
         saved = {}
         for label, entry in (self.orphans | self.entries).items():
             fingerprint = current[label] if label in self.entries else entry.fingerprint
             saved[label] = {
-                # One string, since a long list would be slow to load.
+                # The hashes are one string, since a long list would be slow to load.
                 "files": " ".join(map(":".join, sorted(entry.hashes.items()))),
                 "whole": entry.is_complete,
                 "count": fingerprint.count or None,
@@ -105,7 +105,7 @@ class Manifest:
 
 
 def parse_entry(saved: Any, current: Fingerprint | None) -> Entry:
-    """Return the entry for the value `saved` in the notes, converting it from format 2.
+    """Parse one class's `saved` value from the notes, converting it if it is of format 2.
 
     Format 2 is a string of file hashes, which also serve as placeholders for the pixel hashes. It
     has no fingerprint, so it gets the `current` one of its class, if the class still exists.
@@ -119,7 +119,7 @@ def parse_entry(saved: Any, current: Fingerprint | None) -> Entry:
 
 
 def compute_fingerprints(state: Mapping[str, Any]) -> dict[Label, Fingerprint]:
-    """Return the fingerprint of each class in `state`, the state dict of an IPT or IPT+ model."""
+    """Fingerprint each class in `state`, the state dict of an IPT or IPT+ model."""
     if saved := state.get("memory"):
         classes = zip(saved["classes"], saved["counts"].tolist(), saved["means"], strict=True)
     elif saved := state.get("bank"):

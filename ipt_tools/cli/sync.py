@@ -68,7 +68,7 @@ def unlearn_moved_images(tracked: TrackedModel, diff: ClassDiff) -> ImageSet:
 
 
 def find_unlearn_error(tracked: TrackedModel, diff: ClassDiff) -> str | None:
-    """Return why `diff.moved` cannot be subtracted exactly from its class, or None if it can."""
+    """Explain why `diff.moved` cannot be subtracted exactly from its class. None if it can."""
     if not diff.entry.is_complete:
         return f"the Python API has added unrecorded images to {diff.name!r}"
     if tracked.get_sample_count(diff.name) != len(diff.entry.pixel_hashes):
@@ -82,7 +82,7 @@ def find_unlearn_error(tracked: TrackedModel, diff: ClassDiff) -> str | None:
 def find_move_errors(
     tracked: TrackedModel, diff: ClassDiff, diffs: list[ClassDiff], untracked: set[str]
 ) -> list[str]:
-    """Return the lines of an error and its remedies, if `diff.moved` cannot be moved correctly.
+    """List the lines of an error and its remedies, if `diff.moved` cannot be moved correctly.
 
     `diffs` are those of all classes, and `untracked` names the classes without a manifest entry.
     """
@@ -115,7 +115,7 @@ def find_move_errors(
 
 
 def find_orphan_errors(tracked: TrackedModel, diff: ClassDiff) -> list[str]:
-    """Return the lines of an error, if a merge may have left some of `diff.added` in the model."""
+    """List the lines of an error, if a merge may have left some of `diff.added` in the model."""
     lines = []
     for label, orphan in tracked.manifest.orphans.items():
         if shared := orphan.pixel_hashes & diff.added.keys():
@@ -131,7 +131,7 @@ def find_orphan_errors(tracked: TrackedModel, diff: ClassDiff) -> list[str]:
 
 
 def is_possible_rename(diff: ClassDiff, diffs: list[ClassDiff]) -> bool:
-    """Return whether the directory of `diff` may have been renamed after losing some images.
+    """Whether the directory of `diff` may have been renamed after losing some images.
 
     Then either another class's images have replaced its own, or its own are most of a new class.
     """
@@ -145,7 +145,7 @@ def is_possible_rename(diff: ClassDiff, diffs: list[ClassDiff]) -> bool:
 
 
 def describe_data_loss(diff: ClassDiff, is_untracked: bool) -> str:
-    """Return what is lost by removing the class of `diff` and learning its directory again."""
+    """State what is lost by removing the class of `diff` and learning its directory again."""
     losses = []
     if diff.missing_count:
         losses.append(f"its {format_count(diff.missing_count, 'missing image')}")
@@ -155,7 +155,7 @@ def describe_data_loss(diff: ClassDiff, is_untracked: bool) -> str:
 
 
 def describe_diff(diff: ClassDiff, will_learn: bool) -> list[str]:
-    """Return the lines that report how `diff` is applied, and what is left to the user."""
+    """List the report's lines on how `diff` is applied, and on what is left to the user."""
     lines = [f"{format_count(len(moved))} moved to {name}" for name, moved in diff.moved_to.items()]
     if diff.added and will_learn:
         noun = "more image" if diff.entry.hashes else "image"

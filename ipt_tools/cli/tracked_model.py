@@ -15,7 +15,10 @@ from ipt_tools.plus.model import IPTPlus
 
 
 class TrackedModel:
-    """Methods identify a class by its *name*: its label as a string in Unicode NFC form."""
+    """A model and its manifest, which every edit updates together.
+
+    Methods identify a class by its *name*: its label as a string in Unicode NFC form.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -115,7 +118,7 @@ class TrackedModel:
             self.model.save(path)
 
     def _encode_names(self, names: list[str]) -> ipt.Text | None:
-        """Return the text embeddings of `names`. IPT gets None, since it cannot validate them."""
+        """Embed the text prompts of `names`. IPT gets None, since it cannot validate names."""
         if not (names and isinstance(self.model, IPTPlus) and self.model.backbone):
             return None
         embeddings = self.model.backbone.encode_text([build_text_prompt(name) for name in names])

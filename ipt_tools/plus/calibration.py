@@ -12,29 +12,32 @@ from torch import Tensor
 
 from ipt_tools.plus.statistics import SufficientStatistics
 
-# For `Calibrator`, fitted on held-out training data.
+# The constants of `Calibrator` were fitted on held-out training data.
 TEMPERATURE = 1.4
-TEMPERATURE_EXPONENT = 0.09  # Of the harmonic mean of n.
+TEMPERATURE_EXPONENT = 0.09  # The temperature grows with this power of the harmonic mean of n.
 REFERENCE_DIM = 512  # The feature dimension at which TEMPERATURE was fitted.
-ZERO_SHOT_TEMPERATURE = 0.14  # Added per unit of the zero-shot scale.
+ZERO_SHOT_TEMPERATURE = 0.14  # temperature += ZERO_SHOT_TEMPERATURE * zero-shot scale
 TAIL_POWER = 1.5
-TAIL_POWER_EXPONENT = 0.12  # Of the class count.
+TAIL_POWER_EXPONENT = 0.12  # tail power = TAIL_POWER * class count ** TAIL_POWER_EXPONENT
 
-# For `InlierDetector`, fitted on held-out training data by logistic regression. The biases were
-# then shifted so that a model of a few classes accepts about 85% of in-distribution images.
+# Those of `InlierDetector` were fitted on held-out training data by logistic regression. The biases
+# were then shifted so that a model of a few classes accepts about 85% of in-distribution images.
 DISTANCE_WEIGHT = -6.7
-DISTANCE_EXPONENT = -0.3  # Of the class count: among many means, an outlier too is near one.
+# The distance's weight is multiplied by this power of the class count, since among many class means
+# even an outlier is near one.
+DISTANCE_EXPONENT = -0.3
 PROJECTION_WEIGHT = 2.0
 MAX_PROJECTION = 1.3
 PROBABILITY_WEIGHT = 4.0
 BIAS = -3.15
 SINGLE_CLASS_BIAS = 2.3
-MEAN_ERROR = 1.6  # Over n: a mean's squared error, in variances. One class uses the theoretical 1.
+# A mean's squared error is variance * MEAN_ERROR / n. A model of one class uses the theoretical 1.
+MEAN_ERROR = 1.6
 MEAN_NORM_HALF_COUNT = 3  # The n at which at most half of a mean's squared norm is error.
-PRIOR_VARIANCE = 0.3  # Within a class, as a fraction of a sample's squared norm.
+PRIOR_VARIANCE = 0.3  # The prior within-class variance, as a fraction of a sample's squared norm.
 PRIOR_DEGREES_OF_FREEDOM = 0.5  # The weight of PRIOR_VARIANCE.
 
-EPSILON = 1e-12  # Not fitted. Keeps a divisor or the argument of a logarithm positive.
+EPSILON = 1e-12  # This is not fitted. It keeps a divisor or a logarithm's argument positive.
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Calibrator:
     def from_statistics(
         cls, statistics: SufficientStatistics, weights: Tensor, zero_shot_scale: float
     ) -> Calibrator:
-        """Return the calibrator for `statistics`, feature `weights` (D,) and `zero_shot_scale`."""
+        """Derive the calibration from `statistics`, feature `weights` and `zero_shot_scale`."""
         n = statistics.harmonic_mean_count
         # With one sample per class no covariance is known, and the logits grow with the dimension.
         relative_dim = float(weights.square().sum()) / REFERENCE_DIM
@@ -60,7 +63,7 @@ class Calibrator:
         return cls(temperature, TAIL_POWER * len(statistics.classes) ** TAIL_POWER_EXPONENT)
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """Return the calibrated log-probabilities (N, C) for `logits` (N, C)."""
+        """Convert `logits` (N, C) to calibrated log-probabilities (N, C)."""
         margins = (logits.amax(dim=1, keepdim=True) - logits) / self.temperature
         return F.log_softmax(-self.tail_power * torch.log1p(margins / self.tail_power), dim=1)
 
@@ -68,9 +71,10 @@ class Calibrator:
 class InlierDetector:
     """Open-set recognition: logistic regression on three predictors of a sample's top class.
 
-        distance      the log of its squared distance from the mean, relative to the expected one
-        projection    on the whitened mean: 0 at the center, and 1 in expectation for an inlier
-        probability   of that class, among the known classes
+        distance      the log of its squared distance from the mean, over the expected value
+        projection    its projection on the whitened mean, which is 0 at the center and 1 in
+                      expectation for an inlier
+        probability   the probability of that class, among the known classes
 
     A model of one class has only the distance.
     """
@@ -105,7 +109,7 @@ class InlierDetector:
             self.distance_weight = 0
 
     def __call__(self, x: Tensor, whitened: Tensor, log_probabilities: Tensor) -> Tensor:
-        """Return the probability (N,) that each sample belongs to a known class.
+        """The probability (N,) that each sample belongs to a known class.
 
         The samples `x` and their `whitened` form are (N, D); `log_probabilities` is (N, C).
         """
@@ -121,7 +125,7 @@ class InlierDetector:
 
 
 def estimate_class_variance(statistics: SufficientStatistics, weights: Tensor) -> float:
-    """Return the expected squared distance of a sample from its true class mean, under `weights`.
+    """The expected squared distance of a sample from its true class mean, under `weights`.
 
     A few samples in `statistics` estimate it poorly, so its logarithm is shrunk towards a prior.
     """

@@ -27,21 +27,22 @@ from ipt_tools.plus.effective_sample_size import apply_effective_sample_size
 from ipt_tools.plus.statistics import COMPONENT_COUNT, SufficientStatistics
 from ipt_tools.plus.zero_shot import fit_zero_shot_head
 
-# Fitted on held-out training data. A weight n / (n + HALF_COUNT) is one half at n = HALF_COUNT.
-CENTER_HALF_COUNT = 30  # For the weight of a class mean in the center.
-INTERMEDIATE_HALF_COUNT = 2.0  # For the squared weight of the intermediate features, with n - 1.
+# These were fitted on held-out training data. A weight n / (n + HALF_COUNT) is one half at
+# n = HALF_COUNT.
+CENTER_HALF_COUNT = 30  # Sets the weight of a class mean in the center.
+INTERMEDIATE_HALF_COUNT = 2.0  # Sets the intermediate features' squared weight, from n - 1.
 RIDGE_SCALE = 6.0  # ridge = RIDGE_SCALE * effective rank / sample size
-MIN_RIDGE = 0.001  # Bounds on the ridge. All three are in units of the mean variance.
+MIN_RIDGE = 0.001  # The ridge and both of its bounds are in units of the mean variance.
 MAX_RIDGE = 3.0
 MIN_GCV_DIVISOR = 0.3  # Limits the correction in `estimate_mahalanobis`.
 MEAN_ERROR = 3.0  # a mean's squared error = MEAN_ERROR * `mahalanobis` / n
-MEAN_PRIOR_VARIANCE = 0.1  # Times `mahalanobis`: the independent part of each true mean.
+MEAN_PRIOR_VARIANCE = 0.1  # a true mean's independent variance = this * `mahalanobis`
 SAMPLES_PER_COMPONENT = 4  # A class uses one component per this many samples after its first.
 CLASS_COVARIANCE_WEIGHT = 0.3  # The weight of a class's sample covariance in O_c, at large n.
-CLASS_COVARIANCE_HALF_COUNT = 60  # For that weight.
+CLASS_COVARIANCE_HALF_COUNT = 60  # That weight is halved at this n.
 RADIAL_VARIANCE = 0.5
 
-# Numerical, not fitted.
+# These are numerical safeguards, and were not fitted.
 EPSILON = 1e-12  # Keeps a variance positive.
 MIN_RELATIVE_ERROR = 1e-9  # Keeps the error of a mean positive, since it is a divisor.
 
@@ -50,7 +51,7 @@ class Classifier:
     """Fits `statistics` in float64 on the CPU, and scores in float32 on `device`."""
 
     def __init__(self, statistics: SufficientStatistics, device: torch.device) -> None:
-        # These use the raw counts: near-duplicates also show the directions of variation.
+        # The factors use raw counts, since near-duplicates also show the directions of variation.
         class_factors = compute_class_factors(statistics)
         statistics = apply_effective_sample_size(statistics)
         counts = statistics.counts.double()
@@ -84,7 +85,7 @@ class Classifier:
         self.detector = InlierDetector(statistics, weights, whitened_means, mahalanobis, device)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the log-probabilities (N, C) and the inlier probabilities (N,) of `x` (N, D)."""
+        """Classify `x` (N, D), as log-probabilities (N, C) and inlier probabilities (N,)."""
         centered = x - self.center
         whitened = centered @ self.whitening
         logits = self.gaussians.compute_logits(whitened)
@@ -95,14 +96,14 @@ class Classifier:
 
 
 def compute_center(statistics: SufficientStatistics) -> Tensor:
-    """Return the average (D,) of the class means in `statistics`, weighting small classes less."""
+    """Average the class means in `statistics` into a center (D,), weighting small classes less."""
     counts = statistics.counts.double()
     class_weights = counts / (counts + CENTER_HALF_COUNT)
     return class_weights @ statistics.means.double() / class_weights.sum()
 
 
 def compute_weights(statistics: SufficientStatistics) -> Tensor:
-    """Return the weight (D,) of each feature: 1 for the final embedding, 0 to 1 for the rest.
+    """The weight (D,) of each feature: 1 in the final embedding, 0 to 1 in the intermediate ones.
 
     The intermediate features help only once `statistics` has enough samples for their covariance.
     """
@@ -115,12 +116,12 @@ def compute_weights(statistics: SufficientStatistics) -> Tensor:
 def estimate_shared_covariance(
     scatter: Tensor, means: Tensor, degrees_of_freedom: float, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return the empirical within-class covariance (D, D), and S, which adds a ridge to it.
+    """Estimate the within-class covariance (D, D): the empirical one, and S, which adds a ridge.
 
     Args:
         scatter: The within-class scatter (D, D).
         means: The centered class means (C, D).
-        degrees_of_freedom: Those of `scatter`.
+        degrees_of_freedom: The number of samples in `scatter` minus the number of classes.
         weights: The feature weights (D,) that `scatter` and `means` already include, if any.
     """
     squared_weights = torch.ones_like(means[0]) if weights is None else weights**2
@@ -137,7 +138,7 @@ def estimate_shared_covariance(
 
 
 def compute_whitening(covariance: Tensor) -> Tensor:
-    """Return the matrix W (D, D) with W^T `covariance` W = I."""
+    """The matrix W (D, D) that maps samples to the whitened space: W^T `covariance` W = I."""
     cholesky = torch.linalg.cholesky(covariance)
     identity = torch.eye(len(cholesky), dtype=cholesky.dtype)
     whitening: Tensor = torch.linalg.solve_triangular(cholesky.T, identity, upper=True)
@@ -145,7 +146,7 @@ def compute_whitening(covariance: Tensor) -> Tensor:
 
 
 def estimate_mahalanobis(empirical: Tensor, whitening: Tensor, degrees_of_freedom: float) -> float:
-    """Return the expected squared Mahalanobis distance of a new sample from its class mean.
+    """The expected squared Mahalanobis distance of a new sample from its class mean.
 
     The training samples, whose covariance is `empirical`, lie closer, since `whitening` was fitted
     to them. Generalized cross-validation (GCV) corrects that by the `degrees_of_freedom` it used.
@@ -157,7 +158,7 @@ def estimate_mahalanobis(empirical: Tensor, whitening: Tensor, degrees_of_freedo
 
 
 def shrink_means(means: Tensor, errors: Tensor, prior_variance: float) -> Tensor:
-    """Return the posterior of the whitened `means` (C, D), given their squared `errors` (C,).
+    """Shrink the whitened `means` (C, D) to their posterior, given their squared `errors` (C,).
 
     Without shrinkage, the error in a mean of few samples costs that class most of its recall.
     The model is a Gaussian process over the classes, with the prior covariance (C, C)
@@ -178,9 +179,10 @@ def shrink_means(means: Tensor, errors: Tensor, prior_variance: float) -> Tensor
 
 
 def compute_class_factors(statistics: SufficientStatistics) -> Tensor:
-    """Return U (C, at most R, D) with O_c = U_c^T U_c, from the components in `statistics`.
+    """Factor each class's own covariance as O_c = U_c^T U_c, where U is (C, at most R, D).
 
-    Smaller components are noisier, so each is weighted by its norm relative to the largest.
+    U is made of the components in `statistics`. Smaller ones are noisier, so each is weighted by
+    its norm relative to the largest.
     """
     counts = statistics.counts[:, None]
     is_used = torch.arange(COMPONENT_COUNT) < (counts - 1) // SAMPLES_PER_COMPONENT  # (C, R)
@@ -208,7 +210,7 @@ class LowRankGaussians:
 
     @classmethod
     def from_factors(cls, means: Tensor, factors: Tensor) -> LowRankGaussians:
-        """Return the Gaussians with the `means` m (C, D) and the `factors` U (C, R, D)."""
+        """Precompute the log-density's terms from `means` m (C, D) and `factors` U (C, R, D)."""
         cholesky = torch.linalg.cholesky(torch.eye(factors.shape[1]) + factors @ factors.mT)  # L
         axes = torch.linalg.solve_triangular(cholesky, factors, upper=False)
         log_determinants = cholesky.diagonal(dim1=1, dim2=2).log().sum(dim=1)
@@ -220,6 +222,6 @@ class LowRankGaussians:
         return LowRankGaussians(*tensors)
 
     def compute_logits(self, whitened: Tensor) -> Tensor:
-        """Return the log-densities (N, C) of the samples `whitened` (N, D), up to a constant."""
+        """The log-densities (N, C) of `whitened` (N, D), up to terms that all classes share."""
         projections = torch.einsum("nd,crd->ncr", whitened, self.axes) - self.offsets
         return F.linear(whitened, self.means, self.biases) + projections.square().sum(dim=2) / 2

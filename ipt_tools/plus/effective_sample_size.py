@@ -22,20 +22,22 @@ from torch import Tensor
 
 from ipt_tools.plus.statistics import SufficientStatistics, scale_to_trace
 
-# Fitted on held-out training data.
+# These were fitted on held-out training data.
 POPULATION_RANK = 15.0  # d
-RANK_NOISE_THRESHOLD = 0.6  # Times n: a rank bound above this may be sampling error.
+RANK_NOISE_THRESHOLD = 0.6  # A rank bound above this fraction of n may be sampling error.
 TRACE_FRACTION = 0.8  # s, as a fraction of the largest value that the class's scatter allows.
 MIN_GAP_FRACTION = 0.4  # Bounds on s, as fractions of the squared distance to the nearest mean.
 MAX_GAP_FRACTION = 0.6
 MAX_VARIANCE = 0.36  # Upper bound on s, as a fraction of a sample's squared norm.
 
-MIN_FEATURE_DIM = 256  # Not fitted. Tabular data and raw pixels have a low rank without duplicates.
+# This is not fitted. Below it, counts are not corrected: tabular data and raw pixels have a low
+# rank even without duplicates.
+MIN_FEATURE_DIM = 256
 EPSILON = 1e-12  # Keeps a divisor positive.
 
 
 def apply_effective_sample_size(statistics: SufficientStatistics) -> SufficientStatistics:
-    """Return `statistics` with effective sample sizes as counts, and unchanged class variances."""
+    """Replace the counts in `statistics` by effective sample sizes, keeping class variances."""
     sizes = estimate_effective_sample_size(statistics)
     fractions = (sizes / statistics.counts).float()  # (C,)
     residual_traces = statistics.residual_traces * fractions
@@ -49,7 +51,7 @@ def apply_effective_sample_size(statistics: SufficientStatistics) -> SufficientS
 
 
 def estimate_effective_sample_size(statistics: SufficientStatistics) -> Tensor:
-    """Return the effective sample size k (C,) of each class, in [1, `statistics.counts`]."""
+    """The effective sample size k (C,) of each class, in [1, `statistics.counts`]."""
     counts = statistics.counts.double()
     # A single class has no neighbor by which to judge its variance, so it counts in full.
     if statistics.feature_dim < MIN_FEATURE_DIM or len(counts) == 1:
@@ -70,12 +72,13 @@ def estimate_effective_sample_size(statistics: SufficientStatistics) -> Tensor:
 def estimate_population_variances(
     statistics: SufficientStatistics, traces: Tensor, rank_bounds: Tensor
 ) -> Tensor:
-    """Return s (C,), from each class's scatter trace in `traces` and its k in `rank_bounds`.
+    """The variance s (C,) that each class would have if its images were independent.
 
-    Each of k distinct images occurs at least once, so s <= trace / (k - 1). Near-duplicates can
-    inflate k and an outlier the trace, so s is also clamped relative to the *gap*, the squared
-    distance to the nearest other mean. A fixed camera's classes have a small gap, so their frames
-    keep their counts.
+    `traces` has the trace of each class's scatter, and `rank_bounds` its k. Each of k distinct
+    images occurs at least once, so s <= trace / (k - 1). Near-duplicates can inflate k and an
+    outlier the trace, so s is also clamped relative to the *gap*, the squared distance to the
+    nearest other mean. A fixed camera's classes have a small gap, so their frames keep their
+    counts.
     """
     variances = TRACE_FRACTION * traces / (rank_bounds - 1).clamp(min=EPSILON)
     squared_norm = 2 if statistics.intermediate_dim else 1  # Each feature block has norm 1.

@@ -53,7 +53,7 @@ class IPTPlusClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def predict_proba(self, X: Any) -> Any:
-        """Return the probability of each of `classes_` for `X`: 0 for a class without samples."""
+        """The probability (N, C) of each of `classes_` for `X`. A class without samples has 0."""
         check_is_fitted(self)
         X = validate_data(self, X, reset=False)
         columns = np.searchsorted(self.classes_, list(self._index_by_label))
@@ -62,6 +62,6 @@ class IPTPlusClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return probabilities
 
     def predict(self, X: Any) -> Any:
-        """Return the most probable label for each sample in `X`."""
+        """Label each sample in `X` with its most probable class."""
         columns = np.argmax(self.predict_proba(X), axis=1)
         return self.classes_[columns]

@@ -9,24 +9,24 @@ from torch import Tensor
 import ipt
 from ipt_tools.acceleration.vit import run_vit_body, run_vit_head
 
-# The fraction of patches excluded on each side, which leaves 3x3 of ViT-B/32's 7x7. Fitted.
+# Pooling excludes this fitted fraction of the patches on each side: 3x3 of ViT-B/32's 7x7 remain.
 MARGIN = 2 / 7
 
 
 def select_intermediate_blocks(vit: Any) -> slice:
-    """Return the third quarter of the blocks of `vit` (7 to 9 of 12), or none if it is None."""
+    """Select the third quarter of the blocks of `vit` (7 to 9 of 12), or none if it is None."""
     depth = len(vit.transformer.resblocks) if vit else 0
     return slice(depth // 2, 3 * depth // 4)
 
 
 def get_intermediate_dim(backbone: ipt.Backbone) -> int:
-    """Return the dimension of the intermediate features, or 0 if `backbone` has no such blocks."""
+    """The token width of `backbone`, or 0 if it has no intermediate blocks to pool."""
     blocks = select_intermediate_blocks(backbone.vit)
     return len(backbone.vit.class_embedding) if blocks.stop > blocks.start else 0
 
 
 def extract_features(backbone: ipt.Backbone, pixels: Tensor) -> Tensor:
-    """Return the final embedding and the intermediate features of `pixels`, side by side.
+    """Encode `pixels` as the final embedding followed by the intermediate features.
 
     Both come from one forward pass of `backbone`, and each is L2-normalized.
     """

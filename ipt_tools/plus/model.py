@@ -32,7 +32,7 @@ from ipt_tools.plus.statistics import (
 )
 
 SCORING_BATCH_SIZE = 256  # Scoring takes memory for each sample, class and component.
-MIN_PARALLEL_WORK = 10**10  # Multiplications: about half a second on one core.
+MIN_PARALLEL_WORK = 10**10  # This many multiplications take about half a second on one core.
 
 
 class IPTPlus(Learner):
@@ -47,7 +47,7 @@ class IPTPlus(Learner):
             `learn` gets feature vectors. If it gets images, the model adds the backbone's
             intermediate features to the final embedding, unless `inner` is 0.
         device: The device for scoring. By default the backbone's, or else CUDA if available.
-        progress: Called with the name of a step, the count done and the total.
+        progress: Called with the name of a stage, its completed steps and its total steps.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class IPTPlus(Learner):
         self.intermediate_dim = inner
         self.statistics: SufficientStatistics | None = None
         self.notes: dict[str, Any] = {}  # The caller's plain values, which `save` includes.
-        self._classifiers: dict[int, Classifier] = {}  # A cache, by the inputs' dimension.
+        self._classifiers: dict[int, Classifier] = {}  # Fitted classifiers, by feature dimension.
 
     @property
     def classes(self) -> list[Label]:
@@ -181,7 +181,7 @@ class IPTPlus(Learner):
     def _extract_features(
         self, inputs: Inputs, embeddings: Embeddings | None
     ) -> tuple[Tensor, int]:
-        """Return L2-normalized features of `inputs` on the CPU, and their `intermediate_dim`."""
+        """Compute L2-normalized features of `inputs` on the CPU, and their `intermediate_dim`."""
         statistics = self.statistics
         backbone = self.backbone
         intermediate_dim = statistics.intermediate_dim if statistics else self.intermediate_dim
@@ -232,7 +232,7 @@ class IPTPlus(Learner):
 
     @ipt.use_default_torch_modes()
     def _get_classifier(self, feature_dim: int) -> Classifier:
-        """Return the classifier for `feature_dim`, fitted at its first use after an update."""
+        """The cached classifier for `feature_dim`, fitted at its first use after an update."""
         if feature_dim not in self._classifiers:
             statistics = self._require_statistics()
             if feature_dim != statistics.feature_dim:
@@ -242,11 +242,11 @@ class IPTPlus(Learner):
         return self._classifiers[feature_dim]
 
     def _count_parameters(self, feature_dim: int) -> int:
-        """Return the approximate size of the classifier for `feature_dim`."""
+        """Approximate the classifier's size for `feature_dim`, as a measure of its cost."""
         return (len(self.classes) * COMPONENT_COUNT + feature_dim) * feature_dim
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the learned state, as tensors and plain values."""
+        """The learned state, as tensors and plain values, under the stored key "memory"."""
         return {"memory": self.statistics.state_dict() if self.statistics else None}
 
     @ipt.use_default_torch_modes()
@@ -261,7 +261,7 @@ class IPTPlus(Learner):
 
     @classmethod
     def load(cls, path: File, backbone: Backbone | None = None, **options: Any) -> IPTPlus:
-        """Return the model saved at `path`, with the constructor's `options`.
+        """Open the model saved at `path`, passing `options` to the constructor.
 
         Pass `backbone` if its weights have moved.
         """
@@ -276,7 +276,7 @@ class IPTPlus(Learner):
 def with_text_embeddings(
     statistics: SufficientStatistics, labels: list[Label], text: Text | None
 ) -> SufficientStatistics:
-    """Return `statistics` with the embeddings that `text` has for any of `labels`."""
+    """Copy `statistics`, setting the text embedding of each of `labels` that is in `text`."""
     if text is None:
         return statistics
     if not isinstance(text, Mapping):
@@ -292,7 +292,7 @@ def with_text_embeddings(
 
 
 def limit_threads_if_small(multiplication_count: int) -> AbstractContextManager[None]:
-    """Return a context that runs torch on one thread if `multiplication_count` is small.
+    """A context that runs torch on one thread if `multiplication_count` is small.
 
     More threads gain little on a small step, and they all wait for any whose core is busy.
     """
@@ -301,7 +301,7 @@ def limit_threads_if_small(multiplication_count: int) -> AbstractContextManager[
 
 
 def load(path: File, backbone: Backbone | None = None, **options: Any) -> ipt.IPT | IPTPlus:
-    """Return the IPT or IPT+ model saved at `path`. The arguments are as in its class's `load`."""
+    """Open the IPT or IPT+ model saved at `path`. The arguments are as in its class's `load`."""
     model_class = ipt.IPT if ipt.read_model_file(path)["kind"] == "IPT" else IPTPlus
     backbone = backbone or load_saved_backbone(path, options.get("device"))
     return model_class.load(path, backbone, **options)

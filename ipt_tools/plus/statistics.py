@@ -21,7 +21,7 @@ from torch import Tensor
 from ipt import Label, Progress
 
 COMPONENT_COUNT = 19  # R. With its mean and its text embedding, a class stores 21 vectors.
-EIGENVALUE_TOLERANCE = 1e-7  # Relative to the largest eigenvalue: the resolution of float32.
+EIGENVALUE_TOLERANCE = 1e-7  # The resolution of float32, relative to the largest eigenvalue.
 PER_CLASS_FIELDS = ("counts", "means", "components", "text_embeddings", "residual_traces")
 # The fields of `SufficientStatistics` that have another key in a saved model.
 SAVED_KEYS = {
@@ -38,7 +38,7 @@ class Moments:
 
     count: int
     mean: Tensor  # (D,)
-    factor: Tensor  # (any, D): of the scatter
+    factor: Tensor  # (any, D): scatter = factor^T factor
 
     @classmethod
     def from_samples(cls, x: Tensor, intermediate_dim: int) -> Moments:
@@ -47,7 +47,7 @@ class Moments:
         return cls(len(x), mean, x - mean)
 
     def merge(self, other: Moments) -> Moments:
-        """Return the moments of the union with `other`, by the update of Chan et al. (1979)."""
+        """Combine these moments with those of `other`, by the update of Chan et al. (1979)."""
         count = self.count + other.count
         delta = other.mean - self.mean
         between = (self.count * other.count / count) ** 0.5 * delta
@@ -94,7 +94,7 @@ class SufficientStatistics:
 
     @property
     def degrees_of_freedom(self) -> float:
-        """Those of `scatter`: the number of samples minus the number of classes."""
+        """The degrees of freedom of `scatter`: the sample count minus the class count."""
         return float((self.counts - 1).sum())
 
     @property
@@ -113,7 +113,7 @@ class SufficientStatistics:
         return self.residual_scatter + compute_scatter(self.components.flatten(0, 1))
 
     def drop_intermediate_features(self) -> SufficientStatistics:
-        """Return the statistics of the final embedding alone."""
+        """Restrict the statistics to the dimensions of the final embedding."""
         dim = self.embedding_dim
         residual = self.residual_scatter
         fraction = residual[:dim, :dim].trace() / residual.trace() if residual.any() else 0
@@ -147,7 +147,7 @@ class SufficientStatistics:
         removed = Moments.from_samples(x, self.intermediate_dim)
         count = total.count - removed.count
         mean = (total.count * total.mean - removed.count * removed.mean) / max(count, 1)
-        # The scatter that merging the removed samples into the remaining ones has added.
+        # This factors the scatter that the removed samples added to that of the remaining ones.
         added_factor = Moments(count, mean, total.factor[:0]).merge(removed).factor
         scatter = compute_scatter(total.factor) - compute_scatter(added_factor)
         factor = factor_scatter(scatter)[: max(count - 1, 0)]
@@ -190,7 +190,7 @@ class SufficientStatistics:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> SufficientStatistics:
-        """Return the statistics in `state`, which may be of any file format."""
+        """Rebuild the statistics from `state`, which may be of any file format."""
         if "scatter" in state:
             state = migrate_full_scatter(state)
         return cls(**{f.name: state[SAVED_KEYS.get(f.name, f.name)] for f in fields(cls)})
@@ -211,7 +211,7 @@ class SufficientStatistics:
             self.residual_traces[index] += residual.square().sum()
 
     def _copy(self, new_classes: Sequence[Label] = ()) -> SufficientStatistics:
-        """Return a copy with tensors of its own, extended with zeros for `new_classes`."""
+        """Copy every tensor, appending zeros for `new_classes`."""
         tensors = {"residual_scatter": self.residual_scatter.clone()}
         for name in PER_CLASS_FIELDS:
             tensor = getattr(self, name)
@@ -220,7 +220,7 @@ class SufficientStatistics:
         return SufficientStatistics((*self.classes, *new_classes), **tensors)
 
     def _drop_class(self, index: int) -> SufficientStatistics:
-        """Return the statistics without the class at `index`, but with the same residual."""
+        """Omit the class at `index`, without changing `residual_scatter`."""
         indices = [other for other in range(len(self.classes)) if other != index]
         tensors = {name: getattr(self, name)[indices] for name in PER_CLASS_FIELDS}
         return replace(self, classes=tuple(self.classes[other] for other in indices), **tensors)
@@ -257,34 +257,34 @@ def normalize_feature_blocks(x: Tensor, intermediate_dim: int) -> Tensor:
 
 
 def drop_zero_rows(factor: Tensor) -> Tensor:
-    """Return the nonzero rows of `factor`, in float64."""
+    """Select the nonzero rows of `factor`, in float64. Their scatter is the same."""
     return factor[factor.any(dim=1)].double()
 
 
 def compute_scatter(factor: Tensor) -> Tensor:
-    """Return `factor`^T `factor` (D, D), in float64."""
+    """Expand `factor` to its scatter matrix (D, D), `factor`^T `factor`, in float64."""
     factor = drop_zero_rows(factor)
     return factor.T @ factor
 
 
 def scale_to_trace(scatter: Tensor, trace: Tensor) -> Tensor:
-    """Return `scatter` (D, D) scaled to have this `trace`, or unchanged if it is zero."""
+    """Scale `scatter` (D, D) to the given `trace`. A zero matrix stays zero."""
     return scatter * (trace / scatter.trace()) if scatter.any() else scatter
 
 
 def factor_scatter(scatter: Tensor) -> Tensor:
-    """Return a factor of `scatter` (D, D), largest row first, ignoring negative eigenvalues."""
+    """Factor `scatter` (D, D) as U^T U, largest row first, ignoring negative eigenvalues."""
     eigenvalues, eigenvectors = torch.linalg.eigh(scatter)
     factor: Tensor = (eigenvectors * eigenvalues.clamp(min=0).sqrt()).T.flip(0)
     return factor[eigenvalues.flip(0) > EIGENVALUE_TOLERANCE * eigenvalues.abs().max()]
 
 
 def truncate_to_rank(factor: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """Return the `rank` leading principal components of `factor`, and a factor of the residual."""
+    """Split `factor` into its `rank` leading principal components and a factor of the residual."""
     factor = drop_zero_rows(factor)
     if len(factor) > 2 * factor.shape[1]:
-        factor = torch.linalg.qr(factor, "r").R  # The same scatter, from fewer rows.
-    # The left singular vectors. The Gram matrix gives them faster than an SVD does.
+        factor = torch.linalg.qr(factor, "r").R  # R has the same scatter, in fewer rows.
+    # The Gram matrix gives the left singular vectors faster than an SVD does.
     vectors = torch.linalg.eigh(factor @ factor.T).eigenvectors.flip(1)[:, :rank]
     components = vectors.T @ factor
     return components, factor - vectors @ components

@@ -14,13 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Fitted on held-out training data.
-ZERO_SHOT_WEIGHT = 8.0  # Over sqrt(n): the weight of the zero-shot logits.
-WEAK_NAME_PRIOR_WEIGHT = 8.0  # Over sqrt(n): the log-odds that a name gains from valid other names.
+# These were fitted on held-out training data.
+ZERO_SHOT_WEIGHT = 8.0  # weight of the zero-shot logits = ZERO_SHOT_WEIGHT / sqrt(n)
+# If most names are valid, each name gains the log-odds of that fraction, times this over sqrt(n).
+WEAK_NAME_PRIOR_WEIGHT = 8.0
 MAX_LOGIT_SCALE = 3.0  # Upper bound on the fitted scale of the zero-shot logits.
 PROJECTION_HALF_COUNT = 4.0  # The n at which a class's own projection and the average weigh alike.
 
-# Numerical, not fitted.
+# These are numerical settings, and were not fitted.
 GRID_SIZE = 20  # Candidate values for each parameter of a grid search.
 MAX_SAMPLED_MEANS = 1024  # Only these are projected on every name, since all would cost K^2.
 EPSILON = 1e-12  # Keeps a divisor positive.
@@ -36,10 +37,10 @@ class ZeroShotHead:
     scale: float  # already included in `weights` and `biases`
 
     def add_logits(self, logits: Tensor, centered: Tensor) -> Tensor:
-        """Return `logits` (N, C) plus the zero-shot logits of the `centered` samples.
+        """Add the zero-shot logits of the `centered` samples to `logits` (N, C), out of place.
 
         The sums are shifted so that the maximum over the K classes is unchanged. Names therefore
-        never take a prediction from a class without a valid name.
+        only rerank those classes, and never override a prediction of a class without a valid name.
         """
         embeddings = centered[:, : self.weights.shape[1]]
         before = logits[:, self.class_indices]  # (N, K)
@@ -52,15 +53,15 @@ class ZeroShotHead:
 class Projections:
     """Projections of the centered class means on the axes of the names."""
 
-    own: Tensor  # (K,): of each mean on its own name
-    sampled: Tensor  # (M, K): of at most MAX_SAMPLED_MEANS means on every name
+    own: Tensor  # (K,): each mean's projection on its own name
+    sampled: Tensor  # (M, K): the projections of at most MAX_SAMPLED_MEANS means on every name
     indices: Tensor  # (M,): the class index of each of those means
 
 
 def fit_zero_shot_head(
     text: Tensor, means: Tensor, counts: Tensor, covariance: Tensor, device: torch.device
 ) -> ZeroShotHead | None:
-    """Return the head for the valid names, or None for fewer than two, which cannot be compared.
+    """Fit a head to the valid names. Fewer than two cannot be compared, and give None.
 
     Args:
         text: The text embeddings (C, D), zero for an unnamed class.
@@ -96,14 +97,14 @@ def project_means(means: Tensor, axes: Tensor) -> Projections:
     """Center the `means` (K, D), and project them on the `axes` (K, D) of their names."""
     means = means - means.mean(dim=0)
     own = torch.linalg.vecdot(means, axes)
-    # Evenly spaced quantiles of `own`, so that the sample does not depend on the class order.
+    # The sample is evenly spaced quantiles of `own`, so that it does not depend on the class order.
     stride = math.ceil(len(means) / MAX_SAMPLED_MEANS)
     indices = own.argsort()[stride // 2 :: stride]
     return Projections(own, means[indices] @ axes.T, indices)
 
 
 def detect_valid_names(projections: Projections, counts: Tensor) -> Tensor:
-    """Return a mask (K,) of the valid names, given their classes' `projections` and `counts`.
+    """Whether each name (K,) is valid, given the classes' `projections` and `counts`.
 
     Let z be a mean's projection on its own name, over the root mean square of the projections on
     other names. It follows a mixture: N(0, 1) for an invalid name, N(shift, 1) for a valid one. The
@@ -115,7 +116,7 @@ def detect_valid_names(projections: Projections, counts: Tensor) -> Tensor:
     shifts = (z.abs().max() * grid)[:, None]
     fractions = (grid - 0.5 / GRID_SIZE)[:, None, None]
 
-    # Joint log-probabilities, relative to the density of N(0, 1).
+    # These are joint log-probabilities, relative to the density of N(0, 1).
     log_valid = fractions.log() + shifts * z - shifts**2 / 2  # (fraction, shift, K)
     log_invalid = (1 - fractions).log()
     log_likelihoods = torch.logaddexp(log_valid, log_invalid).sum(dim=2)  # (fraction, shift)
@@ -130,7 +131,7 @@ def detect_valid_names(projections: Projections, counts: Tensor) -> Tensor:
 
 
 def fit_logit_scale(projections: Projections) -> float:
-    """Return the scale of `projections` with the lowest cross-entropy, at most MAX_LOGIT_SCALE.
+    """Search for the scale of `projections` with the lowest cross-entropy, up to MAX_LOGIT_SCALE.
 
     For Gaussian projections the optimum is the mean of `projections.own`. The grid spans twice it.
     """

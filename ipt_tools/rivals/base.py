@@ -23,9 +23,9 @@ from .optimization import run_optimizer
 # A method's loss, given the network's features, the teacher's features and the class indices.
 type Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-ENCODER_LEARNING_RATE = 3e-6  # From search.py, as docs/rivals.md reports.
-HEAD_LEARNING_RATE = 1e-3  # Of a method's added parameters, while the encoder trains.
-FIT_LEARNING_RATE = 1e-2  # Of a fit to frozen features.
+ENCODER_LEARNING_RATE = 3e-6  # search.py chose this, as docs/rivals.md reports.
+HEAD_LEARNING_RATE = 1e-3  # A method's added parameters use this while the encoder trains.
+FIT_LEARNING_RATE = 1e-2  # The three FIT constants apply to a fit on frozen features.
 FIT_BATCH_SIZE = 256
 MAX_FIT_IMAGES = 8192
 
@@ -34,7 +34,7 @@ MAX_FIT_IMAGES = 8192
 class Settings:
     """The baselines' hyperparameters. The IPT paper gives none, so all are ours."""
 
-    epochs: int = 10  # per phase, of each stage that trains the encoder
+    epochs: int = 10  # in each stage of a phase that trains the encoder
     exemplars_per_class: int = 20
     batch_size: int = 32
     learning_rate: float | None = None  # of the encoder; None is ENCODER_LEARNING_RATE
@@ -57,8 +57,8 @@ class Phase[N: Network]:
 
     images: list[Any]
     y: Tensor  # each image's index among all classes, on the CPU
-    old_count: int  # of classes
-    new_count: int
+    old_count: int  # the number of old classes
+    new_count: int  # the number of new classes
     teacher: N  # the network after the previous phase
     rng: np.random.Generator
 
@@ -68,11 +68,11 @@ class Phase[N: Network]:
         return int((self.y < self.old_count).sum())
 
     def find_samples(self, class_index: int) -> list[int]:
-        """Return the indices of the images of the class `class_index`."""
+        """The indices into `images` of the class `class_index`."""
         return (self.y == class_index).nonzero().flatten().tolist()
 
     def select_samples(self, indices: list[int]) -> Phase[N]:
-        """Return this phase with only the images at `indices`, in that order."""
+        """Copy this phase with only the images at `indices`, in that order."""
         return replace(self, images=ipt.select_indices(self.images, indices), y=self.y[indices])
 
 
@@ -141,18 +141,18 @@ class FineTuningBaseline[N: Network](Learner):
         """Train `network`, which already has the new head, on `phase`, and extend `exemplars`."""
 
     def classify(self, features: Tensor) -> Tensor:
-        """Return the scores (B, C) for the network's `features`."""
+        """Score the network's `features` as (B, C): by its logits, unless a method overrides it."""
         return self.network.compute_logits(features)
 
     def score_pixels(self, pixels: Tensor) -> Tensor:
-        """Return the scores (B, C) for a batch of `pixels`."""
+        """Encode and classify a batch of `pixels`, as scores (B, C)."""
         return self.classify(self.network(pixels))
 
     def _scores(self, images: ipt.Inputs) -> Tensor:
         return self.map_images(self.score_pixels, to_image_list(images))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that has been learned, as tensors and plain values."""
+        """The learned state, as tensors and plain values. Its keys are stored in checkpoints."""
         images = tuple(map(torch.from_numpy, self.exemplars.images))
         return {
             "phases": deepcopy(self.phases),
@@ -175,7 +175,7 @@ class FineTuningBaseline[N: Network](Learner):
     # ---- The steps from which the methods are composed -------------------------------------------
 
     def map_images(self, function: Callable[[Tensor], Tensor], images: Sequence[Any]) -> Tensor:
-        """Return `function` of the unaugmented pixels of `images`, on the CPU."""
+        """Apply `function` to unaugmented batches of `images`, and concatenate on the CPU."""
         batches = self.backbone.batches(images, load=load_source)
         return ipt.concatenate_batches(map(function, batches), len(images), self.progress)
 
@@ -269,13 +269,13 @@ class FineTuningBaseline[N: Network](Learner):
         run_optimizer(groups, generate_losses(), self.count_fine_tuning_steps(phase), self.progress)
 
     def prepare_forward(self, network: N) -> Callable[[Tensor], Tensor]:
-        """Return the forward pass of `network`: a CUDA graph if the backbone is accelerated."""
+        """The forward pass of `network`, as a CUDA graph if the backbone is accelerated."""
         # `CudaBackbone` imports this package, so it cannot be imported here.
         capture_network = getattr(self.backbone, "capture_network", None)
         return capture_network(network, self.settings.batch_size) if capture_network else network
 
     def count_fine_tuning_steps(self, phase: Phase[N]) -> int:
-        """Return the number of optimizer steps that `fine_tune` takes on `phase`."""
+        """The number of optimizer steps that `fine_tune` takes on `phase`."""
         return self.settings.epochs * math.ceil(len(phase.images) / self.settings.batch_size)
 
     def fit_module(
@@ -302,6 +302,6 @@ class FineTuningBaseline[N: Network](Learner):
 
 
 def to_image_list(images: ipt.Inputs) -> list[Any]:
-    """Return `images` as a list, or raise ValueError if they are embeddings."""
+    """Convert `images` to a list, or raise ValueError if they are embeddings."""
     ipt.require(ipt.are_images(images), "inputs must be paths or PIL images, got embeddings")
     return list(ipt.to_indexable(images))

@@ -9,16 +9,17 @@ from torch import Tensor, nn
 from .base import FineTuningBaseline, Phase
 from .network import Network
 
-# All three are the authors'.
+# All three values are the BiC authors'.
 TEMPERATURE = 2.0
 SHIFT_PENALTY = 0.05
 EXEMPLARS_PER_VALIDATION_IMAGE = 10
 
 
 def bic_loss(logits: Tensor, teacher_logits: Tensor, y: Tensor) -> Tensor:
-    """Return stage 1's loss: distillation of `teacher_logits` (B, old), and cross-entropy on `y`.
+    """Stage 1's loss: match the teacher on the old classes, and classify each sample as `y`.
 
-    The fraction of old classes among those of `logits` (B, C) weights the two.
+    The terms are the distillation of `teacher_logits` (B, old) and the cross-entropy of `logits`
+    (B, C). The first is weighted by the fraction of old classes, the second by that of new ones.
     """
     old_count = teacher_logits.shape[1]
     targets = (teacher_logits / TEMPERATURE).softmax(dim=1)
@@ -28,7 +29,11 @@ def bic_loss(logits: Tensor, teacher_logits: Tensor, y: Tensor) -> Tensor:
 
 
 def bias_loss(logits: Tensor, y: Tensor, old_count: int, scale: Tensor, shift: Tensor) -> Tensor:
-    """Return stage 2's loss: cross-entropy with the new classes' `logits` scaled and shifted."""
+    """Stage 2's loss: `scale` and `shift` must remove the bias of `logits` towards new classes.
+
+    It is the cross-entropy on `y` after they are applied to the new classes' logits, plus an L2
+    penalty on `shift`.
+    """
     corrected = torch.cat([logits[:, :old_count], scale * logits[:, old_count:] + shift], dim=1)
     return F.cross_entropy(corrected, y) + SHIFT_PENALTY * shift**2
 
@@ -36,7 +41,7 @@ def bias_loss(logits: Tensor, y: Tensor, old_count: int, scale: Tensor, shift: T
 def split_validation(
     phase: Phase[Network], images_per_class: int
 ) -> tuple[Phase[Network], Phase[Network], dict[int, list[Any]]]:
-    """Return the training and validation splits of `phase`, and the held-out images by class.
+    """Split `phase` into training and validation data, and list the held-out images by class.
 
     A new class holds out `images_per_class` at random. They then come first among its exemplars,
     so that no later phase trains on them either. A class's only image is in both splits.

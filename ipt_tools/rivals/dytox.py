@@ -17,13 +17,13 @@ from ipt_tools.acceleration.vit import run_vit_body, run_vit_last_block
 from .base import FineTuningBaseline, Phase
 from .network import Network, make_zero_linear
 
-DIVERGENCE_WEIGHT = 0.1  # the authors'
-BALANCED_LR_SCALE = 0.1  # the authors', for the balanced fine-tuning
+DIVERGENCE_WEIGHT = 0.1  # the authors' value
+BALANCED_LR_SCALE = 0.1  # the authors' value, for the balanced fine-tuning
 TOKEN_IMAGE_COUNT = 32  # ours: a task token starts at the mean class token of this many images
 
 
 def classification_loss(logits: Tensor, y: Tensor) -> Tensor:
-    """Return the mean binary cross-entropy of `logits` (B, C) against one-hot `y`."""
+    """Each of `logits` (B, C) must tell if its class is `y`: the mean binary cross-entropy."""
     one_hot = torch.zeros_like(logits).scatter(1, y[:, None], 1.0)
     return F.binary_cross_entropy_with_logits(logits, one_hot)
 
@@ -31,12 +31,16 @@ def classification_loss(logits: Tensor, y: Tensor) -> Tensor:
 def dytox_loss(
     logits: Tensor, teacher_logits: Tensor, divergence_logits: Tensor, y: Tensor
 ) -> Tensor:
-    """Return the weighted sum of the classification, distillation and divergence losses.
+    """DyTox's loss: classify `y`, match the teacher, and make the new task token differ.
+
+    It is the weighted sum of the classification, distillation and divergence losses.
 
     Args:
-        logits: (B, C), of all heads.
-        teacher_logits: (B, C - K). As in the authors' code, the distillation averages over both.
-        divergence_logits: (B, 1 + K), from the newest token. The first stands for any old class.
+        logits: The outputs (B, C) of all heads.
+        teacher_logits: The teacher's outputs (B, C - K). As in the authors' code, the distillation
+            averages over both dimensions.
+        divergence_logits: The divergence head's outputs (B, 1 + K), from the newest token. Index 0
+            stands for any old class.
         y: The class indices (B,).
     """
     old_count = teacher_logits.shape[1]
@@ -61,7 +65,7 @@ class TaskNetwork(Network):
         self.tokens = nn.ParameterList()
 
     def make_head(self, class_count: int) -> nn.Module:
-        """Return a copy of CLIP's last layer norm, then a linear layer to `class_count` logits."""
+        """Build a head: a copy of CLIP's last layer norm, then a linear map to `class_count`."""
         linear = make_zero_linear(len(self.tower.class_embedding), class_count, self.device)
         return nn.Sequential(deepcopy(self.tower.ln_post), linear)
 
@@ -70,7 +74,7 @@ class TaskNetwork(Network):
         self.heads.append(self.make_head(class_count))
 
     def pool_tokens(self, tokens: Tensor) -> Tensor:
-        """Return task features (B, T, W). A task token attends only to `tokens` and to itself."""
+        """Compute task features (B, T, W). A task token attends only to `tokens` and itself."""
         task_tokens = torch.stack(list(self.tokens)).to(tokens.dtype)  # (T, W)
         task_count = len(task_tokens)
         task_mask = task_tokens.new_full((task_count, task_count), -torch.inf).fill_diagonal_(0)
@@ -100,7 +104,7 @@ class DyTox(FineTuningBaseline[TaskNetwork]):
             self.fine_tune_balanced(phase)
 
     def supervised_loss(self, x: Tensor, teacher_x: Tensor, y: Tensor) -> Tensor:
-        """Return the classification loss of the features `x` alone."""
+        """The classification loss of the features `x`, as a `Loss` that ignores `teacher_x`."""
         return classification_loss(self.network.compute_logits(x), y)
 
     @torch.no_grad()
@@ -117,7 +121,7 @@ class DyTox(FineTuningBaseline[TaskNetwork]):
         self.network.tokens[-1].copy_(class_tokens.mean(dim=0))
 
     def train_new_task(self, phase: Phase[TaskNetwork]) -> None:
-        """Run the main stage on `phase`: all but the old tokens and heads train."""
+        """Run the main stage on `phase`, with the old tokens and heads frozen."""
         network = self.network
         network.heads[:-1].requires_grad_(False)
         network.tokens[:-1].requires_grad_(False)

@@ -15,9 +15,10 @@ from .images import load_source
 
 
 def select_by_herding(features: Tensor, count: int) -> list[int]:
-    """iCaRL's Algorithm 4: return up to `count` distinct indices into one class's `features`.
+    """iCaRL's Algorithm 4: select up to `count` distinct indices into one class's `features`.
 
-    Each next one brings the mean of the selected features closest to the mean of all (N, D).
+    Each step adds the sample that brings the mean of the selected features closest to the mean of
+    all (N, D).
     """
     x = F.normalize(features, dim=-1)
     class_mean = x.mean(dim=0)
@@ -32,7 +33,7 @@ def select_by_herding(features: Tensor, count: int) -> list[int]:
 
 
 def to_exemplar(source: Any, max_side: int) -> Pixels:
-    """Return the pixels of `source`, downscaled if its short side exceeds `max_side`."""
+    """Load `source` as 8-bit pixels, downscaled if its short side exceeds `max_side`."""
     image = load_source(source)
     factor = max_side / min(image.size)
     if factor < 1:
@@ -53,7 +54,7 @@ class ExemplarBuffer:
         return sum(image.nbytes for image in self.images)
 
     def with_class(self, sources: list[Any], max_side: int) -> ExemplarBuffer:
-        """Return a buffer that also has `sources` as the exemplars of the next class."""
+        """Copy the buffer, adding `sources` as the exemplars of the next class."""
         class_index = self.class_indices[-1] + 1 if self.class_indices else 0
         images = tuple(to_exemplar(source, max_side) for source in sources)
         class_indices = (class_index,) * len(images)

@@ -11,10 +11,10 @@ from .network import Network
 
 
 def icarl_loss(logits: Tensor, teacher_logits: Tensor, y: Tensor) -> Tensor:
-    """Return the mean binary cross-entropy of `logits` (B, C).
+    """Classification of the new classes and distillation of the old, in one loss.
 
-    The new classes' targets are one-hot `y`. The old classes' are the sigmoids of `teacher_logits`
-    (B, old), for exemplars too.
+    It is the mean binary cross-entropy of `logits` (B, C). The new classes' targets are one-hot
+    `y`. The old classes' are the sigmoids of `teacher_logits` (B, old), for exemplars too.
     """
     old_count = teacher_logits.shape[1]
     one_hot = torch.zeros_like(logits).scatter(1, y[:, None], 1.0)
@@ -23,7 +23,7 @@ def icarl_loss(logits: Tensor, teacher_logits: Tensor, y: Tensor) -> Tensor:
 
 
 def compute_class_mean(features: Tensor) -> Tensor:
-    """Return the L2-normalized mean (D,) of one class's L2-normalized `features` (N, D)."""
+    """The mean direction (D,) of one class's `features` (N, D), L2-normalized before and after."""
     return F.normalize(F.normalize(features, dim=-1).mean(dim=0), dim=-1)
 
 

@@ -10,10 +10,10 @@ from PIL import Image
 
 from ipt_tools.acceleration.preprocessing import load_image
 
-MIN_CROP_AREA = 0.5  # As a fraction of the image's area.
-MAX_CROP_ASPECT = 4 / 3  # A crop's aspect ratio lies between the reciprocal of this and this.
+MIN_CROP_AREA = 0.5  # A crop covers at least this fraction of the image's area.
+MAX_CROP_ASPECT = 4 / 3  # A crop's aspect ratio is between 1 / MAX_CROP_ASPECT and this.
 FLIP_PROBABILITY = 0.5
-RANDOM_VALUE_COUNT = 5  # Of a `RandomCrop`.
+RANDOM_VALUE_COUNT = 5  # A `RandomCrop` has this many random fields.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class RandomCrop:
         return self.flip < FLIP_PROBABILITY
 
     def compute_box(self, image_size: tuple[int, int]) -> tuple[float, float, float, float]:
-        """Return the left, top, right and bottom of the crop in an image of `image_size`."""
+        """The crop's left, top, right and bottom in an image of `image_size` (width, height)."""
         image_width, image_height = image_size
         area_fraction = MIN_CROP_AREA + self.area * (1 - MIN_CROP_AREA)
         area = image_width * image_height * area_fraction
@@ -48,7 +48,7 @@ class RandomCrop:
         return left, top, left + width, top + height
 
     def apply(self, image: Image.Image) -> Image.Image:
-        """Return the crop of `image`, resized to `output_size`."""
+        """Crop `image`, resize the crop to `output_size`, and mirror it if `is_flipped`."""
         box = self.compute_box(image.size)
         crop = image.resize(self.output_size[::-1], Image.Resampling.BICUBIC, box)
         return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.is_flipped else crop
@@ -57,14 +57,14 @@ class RandomCrop:
 def sample_crops(
     sources: Sequence[Any], output_size: tuple[int, int], rng: np.random.Generator
 ) -> list[RandomCrop]:
-    """Return a random crop to `output_size` of each of `sources`."""
+    """Sample one crop for each of `sources`, without loading any image."""
     random_values = rng.random((len(sources), RANDOM_VALUE_COUNT)).tolist()
     pairs = zip(sources, random_values, strict=True)
     return [RandomCrop(source, output_size, *values) for source, values in pairs]
 
 
 def load_source(source: Any) -> Image.Image:
-    """Return the RGB image of a path, a PIL image, an exemplar (H, W, 3) or a `RandomCrop`."""
+    """Load a path, a PIL image, an exemplar (H, W, 3) or a `RandomCrop` as an RGB image."""
     if isinstance(source, RandomCrop):
         return source.apply(load_source(source.source))
     if isinstance(source, np.ndarray):

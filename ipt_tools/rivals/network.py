@@ -13,7 +13,7 @@ import ipt
 from ipt_tools.acceleration.fast_backbone import FastBackbone
 from ipt_tools.acceleration.vit import run_vit_body, run_vit_head
 
-ENCODER_PREFIX = "tower."  # Of the image encoder's keys in a saved state.
+ENCODER_PREFIX = "tower."  # The image encoder's keys in a saved state start with this.
 
 
 class Network(nn.Module):
@@ -31,26 +31,26 @@ class Network(nn.Module):
         self.heads.append(make_zero_linear(self.tower.output_dim, class_count, self.device))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Return the features of `pixels` in float32. Only the encoder runs in mixed precision."""
+        """Encode `pixels` as float32 features. Only the encoder runs in mixed precision."""
         with torch.autocast(self.device.type, torch.bfloat16, self.precision == torch.bfloat16):
             tokens, _ = run_vit_body(self.tower, pixels)
             return self.pool_tokens(tokens).float()
 
     def pool_tokens(self, tokens: Tensor) -> Tensor:
-        """Return CLIP's embeddings (B, D), from `tokens` (B, L, W) that enter the last block."""
+        """Reduce `tokens` (B, L, W), the input of the last block, to CLIP's embeddings (B, D)."""
         return run_vit_head(self.tower, tokens, None)
 
     def compute_logits(self, features: Tensor) -> Tensor:
-        """Return the concatenated outputs (B, C) of all heads for `features`."""
+        """Apply every phase's head to `features`, and concatenate the outputs (B, C)."""
         return torch.cat([head(features) for head in self.heads], dim=1)
 
     def list_added_parameters(self) -> list[nn.Parameter]:
-        """Return the parameters that are not the image encoder's."""
+        """The parameters that the method adds to the image encoder, such as its heads."""
         return [p for name, p in self.named_parameters() if not name.startswith(ENCODER_PREFIX)]
 
 
 def copy_encoder_in_float32(backbone: ipt.Backbone) -> Any:
-    """Return a float32 copy of the ViT of `backbone`, reloaded if its weights are in bfloat16.
+    """Copy the ViT of `backbone` in float32, reloading it if its weights are in bfloat16.
 
     From weights that lie exactly on bfloat16 values, autocast would round every small update away.
     """
@@ -62,7 +62,7 @@ def copy_encoder_in_float32(backbone: ipt.Backbone) -> Any:
 
 
 def make_zero_linear(input_dim: int, output_dim: int, device: torch.device) -> nn.Linear:
-    """Return a linear layer of zeros, without sampling from torch's global generator."""
+    """Create a linear layer of zeros, without sampling from torch's global generator."""
     layer = nn.Linear(input_dim, output_dim, device="meta").to_empty(device=device)
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import ipt
 
-WARMUP_FRACTION = 0.1  # Of the steps.
+WARMUP_FRACTION = 0.1  # The learning rate rises during this fraction of the steps.
 MAX_GRADIENT_NORM = 1.0
 
 
@@ -22,7 +22,7 @@ def run_optimizer(
 ) -> None:
     """Take an AdamW step for each of the `step_count` lazily computed `losses`.
 
-    Each of `groups` is some parameters and their peak learning rate. Frozen ones are skipped.
+    Each of `groups` pairs parameters with their peak learning rate. Frozen parameters are skipped.
     """
     parameters = []
     parameter_groups = []
@@ -46,7 +46,7 @@ def run_optimizer(
 
 
 def compute_lr_factor(step: int, step_count: int) -> float:
-    """Return the fraction of the peak rate at `step`, from 0: linear warm-up, then cosine decay."""
+    """The fraction of the peak learning rate at 0-based `step`: linear warm-up, cosine decay."""
     warmup_count = math.ceil(WARMUP_FRACTION * step_count)
     if step < warmup_count:
         return (step + 1) / warmup_count

@@ -18,7 +18,6 @@ DEFAULT_LEARNING_RATES = [3e-7, 1e-6, 3e-6, 1e-5, 3e-5]
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """Return the parser of the search's flags."""
     parser = argparse.ArgumentParser(
         prog="python -m ipt_tools.rivals.search",
         description="Compare learning rates of the fine-tuning baselines on held-out images.",
@@ -69,7 +68,6 @@ def search_learning_rates(options: argparse.Namespace) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the search with the command-line `arguments`."""
     parser = build_parser()
     try:
         search_learning_rates(parser.parse_args(arguments))

@@ -18,15 +18,18 @@ INITIAL_SIGMA = 20.0  # ours: theirs starts at 1, and needs a long schedule to g
 
 
 def less_forget_loss(x: Tensor, teacher_x: Tensor, old_count: int, new_count: int) -> Tensor:
-    """Return the mean cosine distance of `x` to `teacher_x` (B, D), weighted by class counts."""
+    """Each feature in `x` (B, D) must keep the direction that it has in `teacher_x`.
+
+    This is their mean cosine distance, with a weight that grows as sqrt(`old_count` / `new_count`).
+    """
     weight = LESS_FORGET_WEIGHT * math.sqrt(old_count / new_count)
     return weight * (1 - F.cosine_similarity(x, teacher_x)).mean()
 
 
 def margin_ranking_loss(cosines: Tensor, y: Tensor, old_count: int) -> Tensor:
-    """Return the hinge loss of each exemplar's class `y` against its nearest new classes.
+    """Each exemplar must be nearer to its class `y` than to the nearest new classes, by MARGIN.
 
-    `cosines` is (B, C). The mean is over the exemplars in the batch, and is 0 if there are none.
+    This is a hinge loss on `cosines` (B, C), averaged over the batch's exemplars, or 0 without any.
     """
     new_cosines = cosines[:, old_count:]
     hard_negatives = new_cosines.topk(min(HARD_NEGATIVE_COUNT, new_cosines.shape[1])).values
@@ -62,11 +65,11 @@ class CosineNetwork(Network):
         self.heads.append(CosineHead(weight))
 
     def pool_tokens(self, tokens: Tensor) -> Tensor:
-        """Return centered embeddings. CLIP's own lie in a cone too narrow for the margin."""
+        """Center CLIP's embeddings, which otherwise lie in a cone too narrow for the margin."""
         return super().pool_tokens(tokens).float() - self.centre
 
     def compute_cosines(self, features: Tensor) -> Tensor:
-        """Return the cosines (B, C) of `features` to all class weights."""
+        """The cosines (B, C) of `features` to all class weights: the logits before `sigma`."""
         return super().compute_logits(features)
 
     def compute_logits(self, features: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ not the authors' code. It needs Python 3.15, torch, numpy and scikit-learn; for 
     model.learn(["owl1.jpg", "owl2.jpg"], ["owl", "owl"])
     model.predict(["new.jpg"])
     model.bank.categories, model.bank.examples  # (C, D) and (C, E, D), in the order of classes
-    model.losses[-1]  # the last epoch's loss terms, by name: "CES", "CEP" and "MS" of Eq. (1)
+    model.losses[-1]  # the last epoch's loss terms by name, such as "CES", "CEP" and "MS"
     model.head()  # a plain nn.Module, from embeddings (B, D) to scores (B, C)
 
 The paper is parts 1 to 6: Config, Equations, Prototypes, Prompts, IPT and Evaluation. Start at
-`IPT.learn`. Parts 7 to 11 only support it: Backbone, Images, Files, Inputs and Training. "Section"
+`IPT.learn`. Parts 7 to 11 only support it: Backbone, Images, Files, Inputs and Runtime. "Section"
 and "Eq." refer to the paper. D1 to D14 are our decisions where it is silent or inconsistent: each
 stands beside the code that it governs. `__all__` lists the supported names.
 
@@ -432,7 +432,8 @@ TUNER_HINT = (
 class Tuner(Protocol):
     """The additional parameters, gamma (section 3.3): any `nn.Module` with this call signature.
 
-    It may also have a `learning_rate`.
+    It may also have a `learning_rate`, and an `initialize_keys(x)` to call before each phase. All
+    that it learns must be in its `state_dict`.
     """
 
     def __call__(self, backbone: Any, pixels: Any, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -450,7 +451,7 @@ class PromptPool(nn.Module):
 
     A prompt is a few learned tokens, which join an image's tokens in the frozen backbone. Each
     prompt has a key, and an image selects the prompts whose keys are nearest its embedding. The
-    paper gives no settings for L2P, so the three marked D14 are ours.
+    paper gives no settings for L2P, so those marked D14, here and in `train_tuner`, are ours.
     """
 
     def __init__(self, config: Config, backbone: Backbone) -> None:
@@ -504,9 +505,7 @@ def train_tuner(
     (section 3.4) is the sum of "PAT", which is Eq. (5) on the tuned embeddings, and "tuner", the
     tuner's own loss. `inputs` are the images of `phase`, and are read only with a `backbone`.
     """
-    frozen = set(backbone.clip.parameters()) if backbone else set()
-    is_shared = any(p.requires_grad and p in frozen for p in previous.parameters())
-    require(not is_shared, f"the tuner trains parameters of the backbone. {TUNER_HINT}")
+    check_tuner_spares_backbone(previous, backbone)
     tuner = copy.deepcopy(previous)
     tuner.to(phase.x.device).train()
     if hasattr(tuner, "initialize_keys"):
@@ -533,6 +532,7 @@ def train_tuner(
             adam.zero_grad()
             log.add_step(losses)
         log.end_epoch(epoch, config.prompt_epochs)
+    require(all(p.isfinite().all() for p in parameters), "training gave the tuner NaN or infinity")
     return tuner
 
 
@@ -680,11 +680,13 @@ class IPT:
         """Phi(x, theta, gamma): the tuned embeddings (N, D) of `inputs`, or `x` if untuned."""
         if self.tuner is None:
             return x
+        self.tuner.to(self.device).eval()
         batch_size = self.config.batch_size
         pixel_batches = load_tuner_pixels(self.backbone, inputs, range(len(x)), batch_size)
         tuned_batches = []
         for pixels, x_batch in zip(pixel_batches, x.split(batch_size), strict=True):
-            tuned, _ = self.tuner(self.backbone, pixels, x_batch)
+            # `x` may be the caller's own tensor, which a tuner could overwrite.
+            tuned, _ = self.tuner(self.backbone, pixels, x_batch.clone())
             tuned_batches.append(tuned)
         return torch.cat(tuned_batches).float()
 
@@ -700,7 +702,7 @@ class IPT:
         bank = self._get_bank()
         classes = self.classes
         index = get_class_index(classes, old)
-        if new in classes:
+        if to_python_label(new) in classes:
             raise ValueError(f"IPT cannot merge {old!r} into {new!r}: remove both, and learn again")
         classes[index] = new
         self.bank = replace(bank, classes=tuple(to_python_labels(classes)))
@@ -739,9 +741,8 @@ class IPT:
         self.bank = bank
 
     def save(self, path: File) -> None:
-        """Write the model to `path` atomically. The file names the backbone, but has no weights."""
-        has_prompt_pool = self.config.prompts and isinstance(self.tuner, PromptPool)
-        if self.tuner is not None and not has_prompt_pool:
+        """Write the model to `path` atomically. The file only names the backbone's weights."""
+        if not can_rebuild_tuner(self.tuner, self.config):
             raise ValueError("load cannot rebuild a custom tuner: save state_dict() instead")
         state = self.state_dict()
         state["config"] = asdict(self.config)
@@ -775,6 +776,7 @@ class Head(nn.Module):
         with torch.inference_mode(False):  # Copies made in that mode could not be trained through.
             self.register_buffer("categories", categories.clone())
             self.tuner = copy.deepcopy(tuner)
+        self.eval()
 
     def forward(self, embeddings: Tensor) -> Tensor:
         """The cosines (B, C) of `embeddings` (B, D) to the category prototypes."""
@@ -846,7 +848,7 @@ class Result:
     final_accuracy: float  # the last of `accuracies`
     drift_rate: float  # the paper's CDR, Eq. (9), after the last phase
     # D10: The paper's forgetting rate is the accuracy that the first phase's classes lose. Its
-    # definition is task-agnostic, but its values fit only a task-aware test. We measure both.
+    # definition is task-agnostic, but its values, near 0, fit only a task-aware test. We give both.
     forgetting_among_all: float  # task-agnostic: among all classes seen
     forgetting_among_own: float  # task-aware: among the first phase's classes alone
     average_forgetting: float  # from other papers: a phase's best accuracy minus its last, averaged
@@ -906,7 +908,7 @@ def iterate_phases(
     text: Text | None = None,
     start: int = 0,
 ) -> Iterator[PhaseRecord]:
-    """Run the phases of `evaluate` from the index `start` on, and yield each one's record."""
+    """Yield the record of each phase of `evaluate`. A resumed `model` has `start` phases done."""
     phase_classes = check_protocol(train, test, phases)
     for t in range(start, len(phase_classes)):
         inputs, labels, kwargs = train.select_classes(phase_classes[t])
@@ -998,7 +1000,7 @@ def average_without_nan(values: Sequence[float]) -> float:
     return sum(numbers) / len(numbers) if numbers else 0.0
 
 
-# ==== The paper ends here. The rest lets this file load CLIP, read images and save a model. =======
+# ==== The paper ends here. The rest loads CLIP and images, saves models, and checks inputs. =======
 
 # ---- 7 Backbone ----------------------------------------------------------------------------------
 
@@ -1054,7 +1056,7 @@ class Backbone:
             return concatenate_batches(batches, len(images), progress)
 
     def encode_text(self, texts: Sequence[str]) -> Tensor:
-        """Embed `texts` such as "a photo of a cat.", as `encode` embeds images."""
+        """Embed `texts` such as "a photo of a cat.", in float32 and in the space of `encode`."""
         require(len(to_indexable(texts)) > 0, "texts must be a list of one or more strings")
         try:
             tokenizer = open_clip.get_tokenizer(self.identity["name"])
@@ -1066,6 +1068,7 @@ class Backbone:
             return concatenate_batches(batches, len(tokens), None)
 
     def _encode_tokens(self, tokens: Tensor) -> Any:
+        """Run the text encoder on one batch. A subclass can override this with a faster one."""
         return self.clip.encode_text(tokens)
 
     def batches(self, images: Any, batch_size: int | None = None) -> Iterator[Tensor]:
@@ -1089,6 +1092,7 @@ class Backbone:
         """
         vit = self.vit
         if vit is None:
+            require(prompts is None, f"prompts need a plain ViT, but got {self.identity['name']}")
             with self.autocast():
                 embeddings: Tensor = self.clip.encode_image(pixels)
             return embeddings.float()
@@ -1286,12 +1290,12 @@ def concatenate_batches(
         done_count += len(batch)
         if progress:
             progress("encoding", done_count, sample_count)
-    return output.cpu()  # The host waits for a GPU only here.
+    return output.cpu()  # One copy at the end lets a GPU run ahead.
 
 
 # ---- 8 Images ------------------------------------------------------------------------------------
 
-type ColorConverter = Callable[[PILImage, bytes], Any]  # as `convert_to_srgb`
+type ColorConverter = Callable[[PILImage, bytes], Any]  # `convert_to_srgb`, or a faster one
 
 MAX_PIXELS = 120_000_000
 MAX_ASPECT_RATIO = 50  # A thinner image would grow without bound when its short side is resized.
@@ -1329,7 +1333,7 @@ def load_image(source: File | PILImage, to_srgb: ColorConverter | None = None) -
 
 @contextmanager
 def open_image(file: str | IO[bytes], min_jpeg_size: tuple[int, int]) -> Iterator[PILImage]:
-    """Open and check `file` without decoding it. A JPEG may shrink, down to `min_jpeg_size`."""
+    """Open and check `file` without decoding it. A JPEG shrinks for speed, to `min_jpeg_size`."""
     with Image.open(file) as image:
         if image.format in JPEG_FORMATS:  # On a HEIC, this would select its preview.
             image.draft(None, min_jpeg_size)
@@ -1432,12 +1436,12 @@ def composite_alpha(image: PILImage, alpha: PILImage) -> PILImage:
 MAGIC = b"IPT model\n"
 CHECKSUM_BYTES = 32
 FORMAT = 3
-# Format 1 used these, but saved neither.
+# Formats 1 and 2 lack some fields of `Config`. The defaults fill them, but format 1 used these.
 FORMAT_1_SETTINGS: dict[str, Any] = {"prompt_offset": 0.0, "prompt_rate": 0.01}
 
 
 def write_model(path: File, kind: str, state: Any, backbone: Backbone | None = None) -> None:
-    """Write `state` to `path`, with the `kind` of model and the metadata of its `backbone`."""
+    """Write `state` to `path`, with its `kind`, such as "IPT", and the metadata of `backbone`."""
     identity = backbone.identity if backbone else None
     archive = io.BytesIO()
     torch.save({"format": FORMAT, "kind": kind, "backbone": identity, "state": state}, archive)
@@ -1470,7 +1474,7 @@ def write_atomically(path: File, data: bytes) -> None:
 
 
 def get_temp_prefix(path: Path) -> str:
-    """The start of the temporary names for `path`: a hash, since its own name may be too long."""
+    """The start of the temporary names for `path`, by which those of a killed save are found."""
     return "." + hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
 
 
@@ -1519,13 +1523,21 @@ def get_backbone_arguments(identity: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def can_rebuild_tuner(tuner: object, config: Config) -> bool:
+    """Whether `IPT(config)` has a tuner that computes what `tuner` does, given its state."""
+    if not (config.prompts and type(tuner) is PromptPool):
+        return not config.prompts and tuner is None
+    names = ["pool_size", "prompt_length", "prompts_per_image", "prompt_offset"]
+    return all(getattr(tuner.config, name) == getattr(config, name) for name in names)
+
+
 def restore_config(saved: Mapping[str, Any]) -> Config:
-    """Rebuild the `saved` settings. In an older file, a bool or a milestone may be any number."""
+    """Rebuild the `saved` settings. In older files, bools and `rate_drops` may be any numbers."""
     settings = FORMAT_1_SETTINGS | dict(saved)
     for field in fields(Config):
         if field.type is bool and field.name in settings:
             settings[field.name] = bool(settings[field.name])
-    # A milestone that is no epoch never took effect.
+    # An entry such as 0 or 2.5 matched no epoch, and so never took effect.
     milestones = [epoch for epoch in settings["rate_drops"] if epoch >= 1 and epoch % 1 == 0]
     settings["rate_drops"] = tuple(map(int, milestones))
     return Config(**settings)
@@ -1540,7 +1552,8 @@ def restore_bank(saved: Mapping[str, Any], config: Config, device: torch.device)
             f"the state has {count} example prototypes per class, but the model has "
             f"{config.examples_per_class}: create it with Config(examples_per_class={count})"
         )
-    return replace(bank, categories=bank.categories.to(device), examples=bank.examples.to(device))
+    categories = bank.categories.to(device, copy=True)
+    return replace(bank, categories=categories, examples=bank.examples.to(device, copy=True))
 
 
 # ---- 10 Inputs -----------------------------------------------------------------------------------
@@ -1803,7 +1816,7 @@ def check_protocol(train: Split, test: Split, phases: Iterable[Labels]) -> list[
     return phase_classes
 
 
-# ---- 11 Training ---------------------------------------------------------------------------------
+# ---- 11 Runtime ----------------------------------------------------------------------------------
 
 
 @contextmanager
@@ -1845,10 +1858,18 @@ def seed_global_generator(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+def check_tuner_spares_backbone(tuner: Tuner, backbone: Backbone | None) -> None:
+    """Raise ValueError if training `tuner` would change weights or statistics of `backbone`."""
+    if backbone is not None:
+        frozen = {*backbone.clip.parameters(), *backbone.clip.visual.buffers()}
+        changing = {*(p for p in tuner.parameters() if p.requires_grad), *tuner.buffers()}
+        require(not frozen & changing, f"the tuner would change the backbone. {TUNER_HINT}")
+
+
 def load_tuner_state(tuner: Tuner, state: Mapping[str, Any], device: torch.device) -> None:
     """Copy `state` into the user's own `tuner`, and prepare that for inference on `device`."""
     tuner.to(device).eval()
-    with torch.inference_mode():  # Only there can a tuner that was created there be written to.
+    with torch.inference_mode():  # A tuner that was created in this mode is writable only in it.
         tuner.load_state_dict(state)
 
 

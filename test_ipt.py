@@ -404,6 +404,8 @@ def test_rename_and_remove_leave_the_other_scores_unchanged():
     torch.testing.assert_close(model.scores(x), original_scores[:, [0, 2, 3, 4]])
     with pytest.raises(ValueError, match="cannot merge 0 into 2"):
         model.rename(0, 2)
+    with pytest.raises(ValueError, match="cannot merge"):
+        model.rename(0, [2])
     with pytest.raises(ValueError, match="no class 1"):
         model.rename(1, 7)
     with pytest.raises(TypeError, match="all int or all str"):
@@ -473,6 +475,8 @@ def test_prompt_pool_rejects_an_encoder_without_a_class_token(tmp_path):
     assert backbone.encode(make_images([0])[0]).shape == (6, 16)
     with pytest.raises(ValueError, match="prompts need a plain ViT, but got pooled"):
         ipt.IPT(PROMPT_CONFIG, backbone)
+    with pytest.raises(ValueError, match="prompts need a plain ViT"):
+        backbone.features(torch.ones(1, 3, 32, 32), torch.ones(1, 2, 32))
 
 
 @pytest.mark.parametrize("prompts", [None, torch.empty(3, 0, 32)])
@@ -602,7 +606,7 @@ def test_train_tuner_rejects_trainable_layers_of_the_backbone_but_accepts_a_copy
     backbone = copy.deepcopy(tiny_backbone)
     model = ipt.IPT(replace(FAST_CONFIG, prompt_epochs=1), backbone)
     model.tuner = EncoderTuner(backbone.vit)
-    with pytest.raises(ValueError, match="trains parameters of the backbone"):
+    with pytest.raises(ValueError, match="would change the backbone"):
         model.learn(*make_images([0, 1]))
     model.tuner = EncoderTuner(copy.deepcopy(backbone.vit))
     model.learn(*make_images([0, 1]))
@@ -628,6 +632,48 @@ def test_tuner_dropout_follows_the_seed_and_leaves_the_global_generator_unchange
         model.learn(*make_embeddings([0, 1]))
         assert torch.equal(get_rng_state(), rng_state)
     assert masks[0] == masks[1] != masks[2]
+
+
+def test_train_tuner_rejects_batch_statistics_of_the_backbone(tmp_path):
+    weights_path = make_clip(tmp_path, "resnet", layers=[1, 1, 1, 1], width=8, head_width=64)
+    model = ipt.IPT(FAST_CONFIG, ipt.Backbone("resnet", weights_path))
+    model.tuner = Adapter(16, 16)
+    model.tuner.encoder = model.backbone.clip.visual
+    with pytest.raises(ValueError, match="would change the backbone"):
+        model.learn(*make_images([0, 1]))
+
+
+def test_train_tuner_rejects_nan_from_its_last_step():
+    model = ipt.IPT(replace(FAST_CONFIG, prompt_epochs=1), device="cpu")
+    model.tuner = Adapter(16, 16)
+    model.tuner.learning_rate = math.inf
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        model.learn(*make_embeddings([0, 1]))
+    assert model.tuner.weight.isfinite().all()
+
+
+def test_scores_use_a_new_tuner_without_dropout_and_keep_the_inputs():
+    class InPlaceDropout(torch.nn.Dropout):
+        def forward(self, backbone, pixels, x):
+            return super().forward(x.relu_()), x.new_zeros(len(x))
+
+    model = train_model()
+    model.tuner = InPlaceDropout()
+    x = F.normalize(torch.tensor(make_embeddings([0, 3])[0]))
+    expected = ipt.similarity(x.relu(), model.bank.categories)
+    torch.testing.assert_close(model.head()(x), expected)
+    torch.testing.assert_close(model.scores(x), expected)
+    assert x.min() < 0
+
+
+def test_save_rejects_a_prompt_pool_that_load_would_rebuild_differently(tiny_backbone, tmp_path):
+    model = ipt.IPT(PROMPT_CONFIG, tiny_backbone)
+    model.config = replace(PROMPT_CONFIG, epochs=1)
+    model.save(tmp_path / "model.ipt")
+    for tuner in None, ipt.PromptPool(replace(PROMPT_CONFIG, prompt_offset=0), tiny_backbone):
+        model.tuner = tuner
+        with pytest.raises(ValueError, match="state_dict"):
+            model.save(tmp_path / "model.ipt")
 
 
 def test_state_dict_is_a_snapshot_and_a_mismatched_state_changes_nothing():

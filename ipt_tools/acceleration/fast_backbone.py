@@ -51,7 +51,7 @@ class FastBackbone(ipt.Backbone):
     @override
     def features(self, pixels: Tensor, prompts: Tensor | None = None, offset: float = 0) -> Tensor:
         if self.vit is None:
-            return super().features(pixels)
+            return super().features(pixels, prompts)
         with self.autocast():
             tokens, mask = run_vit_body(self.vit, pixels, prompts, offset)
             return run_vit_head(self.vit, tokens, mask).float()

@@ -59,7 +59,7 @@ def list_dataset_notes(dataset: str, title: str, metadata: DatasetMetadata) -> l
     if not metadata.is_full_size:
         notes.append(
             f"Scaled down: {title} has {metadata.class_count} classes, "
-            f"{metadata.train_count} training and {metadata.test_count} test images."
+            f"{metadata.train_count} training and {metadata.test_count} test {samples}."
         )
     if metadata.held_out:
         notes.append(f"{title} is tested on held-out training {samples}: {metadata.held_out}.")

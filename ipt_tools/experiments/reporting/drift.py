@@ -78,7 +78,8 @@ def write_drift_png(plan: Plan, loader: Loader) -> Path:
     if dataset.held_out:
         sentences.append(f"Held out: {dataset.held_out}.")
     sentences += [*list_flag_notes(plan.options), dataset.caveat.capitalize()]
-    path = plan.options.results / f"{build_file_stem(plan, is_full_size=True)}.png"
+    stem = build_file_stem(plan, loader.get_metadata(runs[0].data).is_full_size)
+    path = plan.options.results / f"{stem}.png"
     save_png(figure, " ".join(sentences), handles, path)
     return path
 

@@ -50,16 +50,18 @@ def format_latex_report(report: Report) -> str:
         columns = [column for column in report.columns if column.dataset == dataset]
         label = f"{label_prefix}-{dataset}"
         if "AIA" in table.metrics:  # Table 4 measures only memory, and trains nothing.
-            lines += format_table(report, columns, ACCURACY_METRICS, label)
+            lines += format_table_lines(report, columns, ACCURACY_METRICS, label)
         if other_metrics:
-            lines += format_table(report, columns, other_metrics, "-".join([label, *other_metrics]))
+            lines += format_table_lines(
+                report, columns, other_metrics, "-".join([label, *other_metrics])
+            )
 
     if any(UNICODE_MACRO in line for line in lines):
         lines.insert(1, UNICODE_MACRO_DEFINITION)
     return "\n".join(lines) + "\n"
 
 
-def format_table(
+def format_table_lines(
     report: Report, columns: list[Column], metrics: list[str], label: str
 ) -> list[str]:
     """The lines of a `table*` with `metrics` under each of one dataset's `columns`."""

@@ -132,7 +132,7 @@ class Report:
         title = row.method.title
         if row.method.is_built_in:
             title = title.removesuffix(OURS_SUFFIX)
-        backbone = self.get_backbone(row)
+        backbone = self.get_backbone_name(row)
         return title if backbone == self.shared_backbone else f"{title} ({backbone})"
 
     @cached_property
@@ -143,8 +143,8 @@ class Report:
 
     @cached_property
     def shared_backbone(self) -> str:
-        """The `get_backbone` of all rows, or "" if they differ."""
-        backbones = set(map(self.get_backbone, self.rows))
+        """The `get_backbone_name` of all rows, or "" if they differ."""
+        backbones = set(map(self.get_backbone_name, self.rows))
         return backbones.pop() if len(backbones) == 1 else ""
 
     def describe_source(self, row: Row) -> str:
@@ -158,7 +158,7 @@ class Report:
                     sources.append(row.backbone)
         return ", ".join(deduplicate(sources))
 
-    def get_backbone(self, row: Row) -> str:
+    def get_backbone_name(self, row: Row) -> str:
         """The backbone of `row`, or "" if its embeddings cannot have come from that backbone."""
         records = [record for column in self.columns for record in self.get_records(row, column)]
         return "" if any(has_dimension_mismatch(row, r) for r in records) else row.backbone

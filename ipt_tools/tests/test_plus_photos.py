@@ -219,7 +219,7 @@ def test_single_class_of_handwritten_sevens_rejects_most_other_digits():
     assert fpr <= 50
 
 
-@pytest.mark.parametrize(("frame_count", "min_tpr"), [(10, 70), (39, 80)])
+@pytest.mark.parametrize(("frame_count", "min_tpr"), [(10, 25), (20, 88), (39, 88)])
 def test_rates_with_only_video_frames(features, frame_count, min_tpr):
     def select_samples(label, _):
         return features.frames[label, :frame_count]

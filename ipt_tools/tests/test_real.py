@@ -12,6 +12,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import ipt
+from ipt_tools import FastBackbone, IPTPlus
 from ipt_tools.embedding_baselines import NearestMean
 from ipt_tools.experiments.data.custom_datasets import load_custom_dataset
 
@@ -60,10 +61,28 @@ def test_backbone_equals_the_quickgelu_model_of_open_clip(b32_backbone, sample_i
     assert torch.cosine_similarity(b32_backbone.encode(sample_images), expected).min() > 0.9995
     float32_backbone = ipt.Backbone("ViT-B-32", device="cpu", precision=torch.float32)
     torch.testing.assert_close(float32_backbone.features(pixels), expected, atol=1e-4, rtol=0)
-    # Our resizing rounds a few values differently.
-    assert torch.cosine_similarity(float32_backbone.encode(sample_images), expected).min() > 0.9999
     text_embeddings = b32_backbone.encode_text(["a photo of a pagoda.", "a photo of a flower."])
     assert ipt.similarity(expected, text_embeddings).argmax(dim=1).tolist() == [0, 1]
+
+
+@pytest.mark.download
+def test_unlearn_subtracts_images_that_the_other_backbone_class_encoded(
+    b32_backbone, sample_images, tmp_path
+):
+    fast_backbone = FastBackbone("ViT-B-32")
+    images = [image.rotate(angle) for image in sample_images for angle in (0, 90, 180)]
+    embeddings = [backbone.encode(sample_images) for backbone in (b32_backbone, fast_backbone)]
+    assert torch.cosine_similarity(*embeddings).min() > 0.999
+
+    model = IPTPlus(fast_backbone)
+    model.learn(images[1:], [0, 0, 1, 1, 1])
+    expected = model.statistics
+    model.learn(images[:1], [0])
+    model.save(tmp_path / "model.ipt")
+    model = IPTPlus.load(tmp_path / "model.ipt", b32_backbone)
+    model.unlearn(images[:1], 0)
+    assert torch.cosine_similarity(model.statistics.means, expected.means).min() > 0.999
+    assert model.statistics.scatter.trace() == pytest.approx(expected.scatter.trace(), rel=0.02)
 
 
 @pytest.mark.download

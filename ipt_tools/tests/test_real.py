@@ -82,7 +82,8 @@ def test_unlearn_subtracts_images_that_the_other_backbone_class_encoded(
     model = IPTPlus.load(tmp_path / "model.ipt", b32_backbone)
     model.unlearn(images[:1], 0)
     assert torch.cosine_similarity(model.statistics.means, expected.means).min() > 0.999
-    assert model.statistics.scatter.trace() == pytest.approx(expected.scatter.trace(), rel=0.02)
+    traces = [statistics.scatter.trace() for statistics in (model.statistics, expected)]
+    torch.testing.assert_close(*traces, rtol=0.02, atol=0)
 
 
 @pytest.mark.download

@@ -158,6 +158,8 @@ def run_evaluate(args: Namespace) -> int:
         known_scores = [score for score, _ in predicted.values()]
         unknown_scores = [score for score, _ in score_images(unknown_paths).values()]
         print_acceptance(known_scores, unknown_scores)
+        if overlap := count_training_images(model, unknown_paths):
+            print(f"\nUnknown images that are training images: {overlap} of {len(unknown_paths)}.")
     if overlap := count_training_images(model, predicted):
         print(f"\nTest images that are also training images: {overlap} of {len(predicted)}.")
     return int(predictor.has_errors)

@@ -315,6 +315,7 @@ def test_evaluate_with_unknown_counts_the_images_that_predict_labels(run_cli, mo
     assert status == 0
     rows = [line.split() for line in out.partition("--min-score")[2].splitlines()[1:]]
     assert len(rows) == 5
+    assert "training images: 8 of 8" in run_cli("evaluate", model_path, TEST, "--unknown", TRAIN)[1]
     assert rows[0][3] not in ("0/12", "12/12")
     for min_score, known_count, _, unknown_count, _ in rows[::2]:
         for directory, count in (TEST, known_count), (unknown, unknown_count):

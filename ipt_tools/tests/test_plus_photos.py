@@ -21,7 +21,7 @@ from ipt_tools import FastBackbone, IPTPlus, cli
 from ipt_tools.class_names import build_text_prompt
 from ipt_tools.hashing import hash_array
 from ipt_tools.plus.features import extract_features, get_intermediate_dim
-from ipt_tools.tests.helpers import measure_acceptance
+from ipt_tools.tests.helpers import measure_acceptance, measure_accuracy
 
 pytestmark = pytest.mark.download
 TRIAL_COUNT = int(os.environ.get("IPT_TEST_DRAWS", 10))
@@ -228,6 +228,14 @@ def test_rates_with_only_video_frames(features, frame_count, min_tpr):
     tpr, fpr = measure_rates(case, features, 4, select_samples, DUPLICATED_CLASS_COUNT)
     assert tpr >= min_tpr
     assert fpr <= 30
+
+
+def test_accuracy_on_classes_of_ten_frames_without_names(features):
+    labels = np.repeat(range(DUPLICATED_CLASS_COUNT), 10)
+    model = IPTPlus(inner=features.intermediate_dim, device="cpu")
+    model.learn(features.frames[:, :10].flatten(0, 1), labels)
+    test_x = features.test[:DUPLICATED_CLASS_COUNT].flatten(0, 1)
+    assert measure_accuracy(model, test_x, labels) >= 0.75
 
 
 def test_rates_with_augmented_copies(features):

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from matplotlib.colors import to_hex
 
 import ipt
 import run_experiments
 from ipt_tools.experiments.data.published_datasets import PUBLISHED_DATASETS
 from ipt_tools.experiments.plan import deduplicate
+from ipt_tools.experiments.reporting.figures import get_method_color
 from ipt_tools.experiments.reporting.file_names import build_file_stem
 from ipt_tools.experiments.reporting.report import Report
 from ipt_tools.tests.helpers import (
@@ -248,6 +250,12 @@ def test_method_has_one_color_in_every_figure(run_experiment, saved_figures):
         lines = saved_figures["pdf"][-1].axes[0].lines
         colors += zip(methods.split(), [line.get_color() for line in lines], strict=True)
     assert len(set(colors)) == len({color for _, color in colors}) == 3
+
+
+@pytest.mark.parametrize("name", ["1", "2", "5", "summary", "methods", "decisions"])
+def test_methods_of_a_built_in_table_have_different_colors(name):
+    keys = {row.method.key for row in run_experiments.TABLES[name].rows}
+    assert len({to_hex(get_method_color(key)) for key in keys}) == len(keys)
 
 
 def test_shared_backbone_is_named_once(run_experiment, saved_figures):

@@ -155,6 +155,20 @@ def test_hold_out_puts_a_patient_of_two_classes_in_one_split(tmp_path):
         assert test_counts[label] / train_counts[label] == pytest.approx(1 / 4, abs=0.05)
 
 
+def test_hold_out_keeps_a_dominant_group_for_training(tmp_path):
+    image_counts = {f"{label}/video_{label}{index}": 5 for label in "ab" for index in range(6)}
+    dataset = hold_out_images(tmp_path, image_counts | {"a/video_a0": 200}, group_depth=1)
+    assert "video_a0" not in dataset.held_out_groups
+
+
+def test_hold_out_describes_only_the_selected_classes(tmp_path):
+    image_counts = {f"{label}/video_{label}{index}": 4 for label in "abc" for index in range(2)}
+    dataset = load_custom_dataset(write_empty_images(tmp_path, image_counts), held_out=True)
+    dataset = dataset.subsample(2, None, 1, held_out=True, group_depth=1)
+    assert dataset.held_out.endswith("20% of the images")
+    assert len(dataset.held_out_groups) == 2
+
+
 def test_hold_out_matches_group_names_across_unicode_forms(tmp_path):
     image_counts = {}
     for label, form in ("ill", "NFC"), ("well", "NFD"):

@@ -35,7 +35,7 @@ class Dataset:
         caveat: How this copy differs from the published dataset, as a clause for captions.
         train_directories: The directories that contain the training class directories, if any.
         held_out: How `test` was held out of the training data, or "" if it was not.
-        held_out_groups: The names of the groups that were held out, over all classes.
+        held_out_groups: The names of the groups that were held out.
     """
 
     train: Split
@@ -93,7 +93,8 @@ class Dataset:
             train = _subsample_split(train, selected_classes, train_per_class)
         if class_count or test_per_class:
             test = _subsample_split(test, selected_classes, test_per_class)
-        return replace(dataset, train=train, test=test)
+        dataset = replace(dataset, train=train, test=test)
+        return _describe_held_out_groups(dataset, group_depth) if group_depth else dataset
 
 
 def make_split(images_by_label: Mapping[Any, Sequence[Path]]) -> Split:
@@ -129,21 +130,26 @@ def _hold_out_test_split(dataset: Dataset, group_depth: int | None) -> Dataset:
     directories = dataset.train_directories
     if group_depth:
         require(directories, f"--group-depth {group_depth} needs images in class directories")
-        groups = find_groups(samples, directories, group_depth)
-        test_indices = hold_out_groups(labels, groups)
-        test_groups = {groups[index] for index in test_indices}
-        fraction = len(test_indices) / len(labels)
-        description = f"whole groups at directory depth {group_depth}, {fraction:.0%} of the images"
+        test_indices = hold_out_groups(labels, find_groups(samples, directories, group_depth))
     else:
         if directories and group_depth is None:
             reject_subdirectories(samples, directories)
         test_indices = hold_out_samples(labels)
-        test_groups = set()
-        description = "a random fifth of each class"
     return replace(
         dataset,
         train=_select_samples(dataset.train, set(range(len(labels))) - test_indices),
         test=_select_samples(dataset.train, test_indices),
-        held_out=description,
-        held_out_groups=tuple(sorted(test_groups)),
+        held_out="a random fifth of each class",
+    )
+
+
+def _describe_held_out_groups(dataset: Dataset, depth: int) -> Dataset:
+    """Record in `dataset` which groups its test split has, and its share of the images."""
+    _, train_count, test_count = dataset.size
+    fraction = test_count / (train_count + test_count)
+    groups = find_groups(to_indexable(dataset.test.inputs), dataset.train_directories, depth)
+    return replace(
+        dataset,
+        held_out=f"whole groups at directory depth {depth}, {fraction:.0%} of the images",
+        held_out_groups=tuple(sorted(set(groups))),
     )

@@ -59,18 +59,20 @@ def hold_out_groups(labels: Sequence[Label], groups: Sequence[str]) -> set[int]:
     )
     fold_count = min(HOLD_OUT_DIVISOR, min_group_count)
     splitter = StratifiedGroupKFold(fold_count, shuffle=True, random_state=SEED)
+    valid_folds = []
     missing_by_fold = []
     for train_indices, test_indices in splitter.split(labels, labels, groups):
         train_classes = {labels[index] for index in train_indices}
         test_classes = {labels[index] for index in test_indices}
-        missing_classes = sorted(group_counts.keys() - (train_classes & test_classes))
-        if not missing_classes:
-            return set(test_indices.tolist())
-        missing_by_fold.append(missing_classes)
-    raise ValueError(
+        missing_by_fold.append(sorted(group_counts.keys() - (train_classes & test_classes)))
+        if not missing_by_fold[-1]:
+            valid_folds.append(set(test_indices.tolist()))
+    require(
+        valid_folds,
         f"none of {fold_count} folds of the groups gives every class training and test images; the "
-        f"best one fails for {min(missing_by_fold, key=len)}. Create train/ and test/ yourself"
+        f"best one fails for {min(missing_by_fold, key=len)}. Create train/ and test/ yourself",
     )
+    return min(valid_folds, key=lambda fold: abs(HOLD_OUT_DIVISOR * len(fold) - len(labels)))
 
 
 def find_groups(paths: Sequence[Path], split_directories: Sequence[Path], depth: int) -> list[str]:

@@ -47,6 +47,8 @@ METHOD_COLORS = {
     "bic": "teal",
     "dytox": "navy",
     "joint": "black",
+    "d3": "goldenrod",
+    "d5": "darkgreen",
 }
 OTHER_COLORS = colormaps["tab20b"]  # Any other key selects one of these by its checksum.
 MARKERS = "osD^vP<X>*hdp"  # Markers and line styles distinguish the curves in grayscale.
@@ -170,7 +172,7 @@ def plot_accuracy_curve(axes: Axes, records: list[Record], style_index: int, key
     accuracies = np.array([record.result["accuracies"] for record in records])  # (orders, phases)
     means = accuracies.mean(axis=0)
     style = make_line_style(style_index)
-    style["color"] = METHOD_COLORS.get(key, OTHER_COLORS(zlib.crc32(key.encode()) % OTHER_COLORS.N))
+    style["color"] = get_method_color(key)
     style["markevery"] = math.ceil(len(class_counts) / MAX_MARKERS_PER_CURVE)
     if len(class_counts) == 1:  # Joint training is a single point.
         style |= {"linestyle": "", "markersize": 2 * rcParams["lines.markersize"]}
@@ -255,6 +257,10 @@ def make_line_style(index: int) -> dict[str, Any]:
         "marker": MARKERS[index % len(MARKERS)],
         "linestyle": LINE_STYLES[index % len(LINE_STYLES)],
     }
+
+
+def get_method_color(key: str) -> Any:
+    return METHOD_COLORS.get(key, OTHER_COLORS(zlib.crc32(key.encode()) % OTHER_COLORS.N))
 
 
 def label_curve(line: Line2D, title: str, cells: Iterable[Cell]) -> None:

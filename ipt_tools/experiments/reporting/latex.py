@@ -27,6 +27,7 @@ from ipt_tools.formatting import escape_control_characters
 from ipt_tools.hashing import hash_value
 
 ACCURACY_METRICS = ["AIA", "final"]
+CAPTION_FLAGS = (*NONSTANDARD_FLAGS, "use_names", "seed", "precision")
 PARTIAL_CELL_SYMBOL = r"$^\dagger$"
 EMPTY_CELL = "--"
 PROTOCOL_DEFINITIONS = {
@@ -117,7 +118,7 @@ def format_caption(report: Report, columns: list[Column], metrics: list[str]) ->
 
     options = report.plan.options
     weights_names = {backbone: Path(path).name for backbone, path in options.weights.items()}
-    if flags := replace(options, weights=weights_names).format_flags(NONSTANDARD_FLAGS):
+    if flags := replace(options, weights=weights_names).format_flags(CAPTION_FLAGS):
         settings = ", ".join(flag.removeprefix("--set ").removeprefix("--") for flag in flags)
         sentences.append(escape_text(f"Non-standard settings: {settings}."))
 

@@ -1491,21 +1491,24 @@ def read_model_file(path: File) -> dict[str, Any]:
 
 
 def read_model(
-    path: File, kind: str, backbone: Backbone | None, device: Device
+    path: File,
+    kind: str,
+    backbone: Backbone | None,
+    device: Device,
+    backbone_class: type[Backbone] = Backbone,
 ) -> tuple[Any, Backbone | None]:
     """Read the state at `path`, and check `backbone` against it, or load the one that it names."""
     contents = read_model_file(path)
     resolve_device(device, backbone)  # So that an unusable device is not blamed on the file below.
-    require(
-        contents["kind"] == kind, f"{path} holds an {contents['kind']} model, not an {kind} one"
-    )
+    saved_kind = contents["kind"]
+    require(saved_kind == kind, f"{path} holds an {saved_kind} model, not an {kind} one")
     identity = contents["backbone"]
     if identity is None:
         return contents["state"], backbone
 
     if backbone is None:
         try:
-            backbone = Backbone(**get_backbone_arguments(identity), device=device)
+            backbone = backbone_class(**get_backbone_arguments(identity), device=device)
         except ValueError as error:
             raise ValueError(f"{path} needs its backbone, but {error}") from error
     # The name and the path of the weights may have changed. The other metadata must not.
@@ -1518,15 +1521,16 @@ def read_model(
 
 def get_backbone_arguments(identity: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `Backbone` that load the one with this `identity` again."""
-    return {key: identity[key] for key in ("name", "weights", "quick_gelu")} | {
-        "allow_resize": True
-    }
+    arguments = {key: identity[key] for key in ("name", "weights", "quick_gelu")}
+    return arguments | {"allow_resize": True}
 
 
 def can_rebuild_tuner(tuner: object, config: Config) -> bool:
     """Whether `IPT(config)` has a tuner that computes what `tuner` does, given its state."""
-    if not (config.prompts and type(tuner) is PromptPool):
-        return not config.prompts and tuner is None
+    if not config.prompts:
+        return tuner is None
+    if type(tuner) is not PromptPool:
+        return False
     names = ["pool_size", "prompt_length", "prompts_per_image", "prompt_offset"]
     return all(getattr(tuner.config, name) == getattr(config, name) for name in names)
 

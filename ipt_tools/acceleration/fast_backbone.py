@@ -145,15 +145,3 @@ def has_plain_text_encoder(clip: Any) -> bool:
         and clip.text_pool_type == "argmax"
         and isinstance(clip.text_projection, Tensor)
     )
-
-
-def load_saved_backbone(path: ipt.File, device: ipt.Device) -> FastBackbone | None:
-    """Load the backbone that the model file at `path` names, if it names one."""
-    identity = ipt.read_model_file(path)["backbone"]
-    if identity is None:
-        return None
-    device = ipt.resolve_device(device)  # So that an unusable device is not blamed on the file.
-    try:
-        return FastBackbone(**ipt.get_backbone_arguments(identity), device=device)
-    except ValueError as error:
-        raise ValueError(f"{path} needs its backbone, but {error}") from error

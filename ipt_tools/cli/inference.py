@@ -146,23 +146,28 @@ def run_evaluate(args: Namespace) -> int:
     predictor = BatchPredictor(
         partial(compute_probabilities, model) if args.unknown else model.scores
     )
-
-    def score_images(paths: Collection[Path]) -> dict[Path, tuple[float, str]]:
-        """Map each readable one of `paths` to its highest score and that score's class."""
-        results = tqdm(predictor(paths), total=len(paths), leave=False, disable=None)
-        return {path: (float(row.max()), names[int(row.argmax())]) for path, row in results}
-
-    predicted = score_images(expected)
-    print_accuracy(Counter((expected[path], name) for path, (_, name) in predicted.items()))
+    predicted, known_scores = classify_images(predictor, names, expected)
+    print_accuracy(Counter((expected[path], name) for path, name in predicted.items()))
     if args.unknown:
-        known_scores = [score for score, _ in predicted.values()]
-        unknown_scores = [score for score, _ in score_images(unknown_paths).values()]
+        _, unknown_scores = classify_images(predictor, names, unknown_paths)
         print_acceptance(known_scores, unknown_scores)
         if overlap := count_training_images(model, unknown_paths):
             print(f"\nUnknown images that are training images: {overlap} of {len(unknown_paths)}.")
     if overlap := count_training_images(model, predicted):
         print(f"\nTest images that are also training images: {overlap} of {len(predicted)}.")
     return int(predictor.has_errors)
+
+
+def classify_images(
+    predictor: BatchPredictor, names: list[str], paths: Collection[Path]
+) -> tuple[dict[Path, str], list[float]]:
+    """Map each readable one of `paths` to its top class in `names`, and list those top scores."""
+    predicted = {}
+    top_scores = []
+    for path, scores in tqdm(predictor(paths), total=len(paths), leave=False, disable=None):
+        predicted[path] = names[int(scores.argmax())]
+        top_scores.append(float(scores.max()))
+    return predicted, top_scores
 
 
 def find_unknown_images(directory: Path, test_paths: Iterable[Path]) -> list[Path]:

@@ -21,7 +21,7 @@ from ipt import (
     Text,
     require,
 )
-from ipt_tools.acceleration.fast_backbone import load_saved_backbone
+from ipt_tools.acceleration.fast_backbone import FastBackbone
 from ipt_tools.learner import Learner
 from ipt_tools.plus.classifier import Classifier
 from ipt_tools.plus.features import extract_features, get_intermediate_dim
@@ -265,8 +265,8 @@ class IPTPlus(Learner):
 
         Pass `backbone` if its weights have moved.
         """
-        backbone = backbone or load_saved_backbone(path, options.get("device"))
-        state, backbone = ipt.read_model(path, "IPT+", backbone, options.get("device"))
+        device = options.get("device")
+        state, backbone = ipt.read_model(path, "IPT+", backbone, device, FastBackbone)
         model = cls(backbone, **options)
         model.load_state_dict(state)
         model.notes = state["notes"]
@@ -302,6 +302,8 @@ def limit_threads_if_small(multiplication_count: int) -> AbstractContextManager[
 
 def load(path: File, backbone: Backbone | None = None, **options: Any) -> ipt.IPT | IPTPlus:
     """Open the IPT or IPT+ model saved at `path`. The arguments are as in its class's `load`."""
-    model_class = ipt.IPT if ipt.read_model_file(path)["kind"] == "IPT" else IPTPlus
-    backbone = backbone or load_saved_backbone(path, options.get("device"))
-    return model_class.load(path, backbone, **options)
+    if ipt.read_model_file(path)["kind"] != "IPT":
+        return IPTPlus.load(path, backbone, **options)
+    if backbone is None:  # `IPT.load` would load the slower `ipt.Backbone`.
+        _, backbone = ipt.read_model(path, "IPT", None, options.get("device"), FastBackbone)
+    return ipt.IPT.load(path, backbone, **options)

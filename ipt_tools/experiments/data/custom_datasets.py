@@ -96,9 +96,8 @@ def load_embeddings_file(
             arrays = dict(np.load(file))
         dataset = _parse_arrays(arrays, held_out)
         if published_names:
-            return _apply_published_labels(
-                dataset, arrays.get("names", np.array([])).astype(str).tolist(), published_names
-            )
+            file_names = arrays.get("names", np.array([])).astype(str).tolist()
+            return _apply_published_labels(dataset, file_names, published_names)
         return dataset
     except (BadZipFile, TypeError, ValueError, zlib.error) as error:
         hint = ": save strings with .astype(str)" if "Object arrays" in str(error) else ""

@@ -45,7 +45,8 @@ def hold_out_samples(labels: Sequence[Label]) -> set[int]:
 def hold_out_groups(labels: Sequence[Label], groups: Sequence[str]) -> set[int]:
     """Select the indices of whole `groups`, so that every class has training and test samples.
 
-    They are one of k stratified folds, where k = min(5, the lowest group count of any class).
+    They are one of k stratified folds, where k = min(5, the lowest group count of any class): of
+    those that put every class in both splits, the one nearest in size to a fifth of the samples.
 
     Raises:
         ValueError: If a class has only one group, or no fold has every class in both splits.

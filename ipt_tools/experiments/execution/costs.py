@@ -67,9 +67,8 @@ class Cost:
         if backbone_spec is None:
             return 0
         if device_type == "cpu":
-            return backbone_spec.flops / (
-                CPU_FLOPS[backbone_spec.precision] * torch.get_num_threads()
-            )
+            cpu_flops = CPU_FLOPS[backbone_spec.precision] * torch.get_num_threads()
+            return backbone_spec.flops / cpu_flops
         return max(backbone_spec.flops / GPU_FLOPS, DECODING_SECONDS)
 
 
@@ -94,9 +93,8 @@ def estimate_cost(
     passes = count_forward_passes(run, phase_sizes, train_per_class, test_count / class_count)
     image_count = train_count + test_count
     dim_ratio = 1 + INTERMEDIATE_DIM_RATIO if run.method.intermediate else 1
-    input_bytes = (
-        torch.float32.itemsize * image_count * int(dim_ratio * backbone_spec.embedding_dim)
-    )
+    feature_dim = int(dim_ratio * backbone_spec.embedding_dim)
+    input_bytes = torch.float32.itemsize * image_count * feature_dim
     uncached_images = 0
     if run.method.reads_embeddings:
         directory = backbone_spec.get_cache_directory(cache_root, run.data.name)
@@ -118,9 +116,9 @@ def estimate_learner_seconds(run: Run, phase_sizes: Sequence[int], train_per_cla
     sample_count = class_count * train_per_class
     if method.joint:
         return JOINT_LEARNER_SECONDS_PER_CLASS * class_count * sample_count
-    return (
-        INTERMEDIATE_LEARNER_SECONDS if method.intermediate else EMBEDDING_LEARNER_SECONDS
-    ) * sample_count
+    if method.intermediate:
+        return INTERMEDIATE_LEARNER_SECONDS * sample_count
+    return EMBEDDING_LEARNER_SECONDS * sample_count
 
 
 def count_prototype_steps(

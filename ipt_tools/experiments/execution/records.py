@@ -33,7 +33,6 @@ class Record:
         phases: The new classes of each phase.
         classes: All classes of the data, including any that no phase has.
         metadata: The metadata of the dataset.
-        run_settings: The value of `serialize_run_settings`.
         device: The device on which the learner trained.
         backbone_device: The backbone's device, or None if the run read an embeddings file.
         precision: The backbone's dtype, or None if the run read an embeddings file.
@@ -45,7 +44,6 @@ class Record:
     phases: list[list[ipt.Label]]
     classes: list[ipt.Label]
     metadata: DatasetMetadata
-    run_settings: dict[str, Any]
     device: str
     backbone_device: str | None
     precision: str | None
@@ -145,7 +143,6 @@ def parse_record(path: Path) -> Record:
         phases=contents["phases"],
         classes=contents["classes"],
         metadata=DatasetMetadata.deserialize(contents["data"]),
-        run_settings=contents["settings"],
         device=contents["device"],
         backbone_device=contents["backbone_device"],
         precision=contents["precision"],
@@ -177,8 +174,11 @@ def find_unverified_records(plan: Plan, loader: Loader) -> dict[Run, Record]:
     """
     matches = []
     for run in plan.runs:
-        for path in list_candidate_paths(plan.options.results, run):
-            record = read_record(path) if is_dataset_absent(run.data, loader) else None
+        paths = list_candidate_paths(plan.options.results, run)
+        if not paths or not is_dataset_absent(run.data, loader):
+            continue
+        for path in paths:
+            record = read_record(path)
             if record and has_matching_phases(run, record):
                 priority = (record.metadata.is_full_size, path.stat().st_mtime)
                 matches.append((priority, run, record))

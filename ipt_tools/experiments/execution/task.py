@@ -202,6 +202,6 @@ def make_learner(task: Task, backbone: ipt.Backbone | None, bar: Any) -> Any:
 
 def get_learner_device(run: Run) -> torch.device:
     """The device on which `run` trains: the backbone's for images, else the CPU."""
-    return (
-        run.backbone_spec.device if run.backbone_spec and run.method.images else torch.device("cpu")
-    )
+    if run.backbone_spec and run.method.images:
+        return run.backbone_spec.device
+    return torch.device("cpu")

@@ -116,10 +116,7 @@ def format_caption(report: Report, columns: list[Column], metrics: list[str]) ->
         if name == dataset:
             sentences += map(escape_text, list_dataset_notes(dataset, title, metadata))
 
-    options = report.plan.options
-    weights_names = {backbone: Path(path).name for backbone, path in options.weights.items()}
-    if flags := replace(options, weights=weights_names).format_flags(CAPTION_FLAGS):
-        settings = ", ".join(flag.removeprefix("--set ").removeprefix("--") for flag in flags)
+    if settings := describe_nonstandard_settings(report):
         sentences.append(escape_text(f"Non-standard settings: {settings}."))
 
     runs = [run for cell in product(report.rows, columns) for run in report.get_runs(*cell)]
@@ -131,6 +128,14 @@ def format_caption(report: Report, columns: list[Column], metrics: list[str]) ->
     if any(report.compute_cell(*key).is_partial for key in product(metrics, report.rows, columns)):
         sentences.append(f"{PARTIAL_CELL_SYMBOL}Over only some of the orders.")
     return " ".join(sentences)
+
+
+def describe_nonstandard_settings(report: Report) -> str:
+    """List the `CAPTION_FLAGS` that `report` was run with, naming weights without their paths."""
+    options = report.plan.options
+    weights_names = {backbone: Path(path).name for backbone, path in options.weights.items()}
+    flags = replace(options, weights=weights_names).format_flags(CAPTION_FLAGS)
+    return ", ".join(flag.removeprefix("--set ").removeprefix("--") for flag in flags)
 
 
 def get_protocol_definition(protocol: PaperProtocol | IncrementProtocol) -> str:
